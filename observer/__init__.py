@@ -1,0 +1,59 @@
+"""See what happens inside a PyTorch model while it trains, layer by layer.
+
+    with Observer(model, optimizer, scheduler, dataset) as observer:
+        for batch in loader:
+            loss = model(**batch).loss
+            loss.backward()
+            observer.step(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+
+Names are loaded when first used, so reading a saved run imports neither torch nor wandb.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from observer.core import Observer as Observer
+    from observer.measure.meter import summarize as summarize
+    from observer.records import Alert as Alert
+    from observer.records import Histogram as Histogram
+    from observer.runs.run import Run as Run
+    from observer.runs.run import RunError as RunError
+    from observer.runs.sources import load as load
+    from observer.signals.functions import gradient_norm_fn as gradient_norm_fn
+    from observer.signals.functions import gradients_fn as gradients_fn
+    from observer.signals.functions import weight_norm_fn as weight_norm_fn
+    from observer.signals.functions import weights_fn as weights_fn
+    from observer.sinks import Sink as Sink
+    from observer.summary import Summary as Summary
+    from observer.trouble import ObserverWarning as ObserverWarning
+
+_HOMES = {
+    "Alert": "records",
+    "Histogram": "records",
+    "Observer": "core",
+    "ObserverWarning": "trouble",
+    "Run": "runs.run",
+    "RunError": "runs.run",
+    "Sink": "sinks",
+    "Summary": "summary",
+    "gradient_norm_fn": "signals.functions",
+    "gradients_fn": "signals.functions",
+    "load": "runs.sources",
+    "summarize": "measure.meter",
+    "weight_norm_fn": "signals.functions",
+    "weights_fn": "signals.functions",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'observer' has no attribute {name!r}")
+    return getattr(import_module(f"observer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,1 @@
+"""Tensors in, plain numbers out. Nothing here knows about modules."""

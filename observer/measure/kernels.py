@@ -1,0 +1,265 @@
+"""The Numba kernels. They read tensors in place, by address, and hold no GIL.
+
+Each takes `pieces`, one row of (address, length, kind, tensor) for each stretch of memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from observer.measure import lanes
+from observer.measure.lanes import FLOAT16, FLOAT32, WIDTH
+from observer.summary import TOP_BUCKET, Floats, Ints
+
+AHEAD = 2048  # bytes by which prefetching leads
+MOMENT_TILE = 16384  # values that share an origin for their moments, and are read again if one is not finite
+COUNT_TILE = 1024  # values that stay in the first-level cache while they meet each edge
+FEW_EDGES = 24  # up to here, comparing a tile with each edge beats placing each value
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+Singles = NDArray[np.float32]
+
+
+def _kernel(function: Kernel) -> Kernel:
+    try:
+        return cast(Kernel, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    except RuntimeError:  # neither the install nor the user's cache folder is writable
+        return cast(Kernel, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def _inlined(function: Kernel) -> Kernel:
+    return cast(Kernel, numba.njit(inline="always")(function))
+
+
+@_inlined
+def _item_size(kind: int) -> int:
+    return 4 if kind == FLOAT32 else 2
+
+
+@_kernel
+def sum_squares(pieces: Ints) -> Floats:
+    """Each piece's sum of squares. No float32 squares out of float64's range."""
+    sums = np.empty(len(pieces))
+    for index in range(len(pieces)):
+        address, length, kind = pieces[index, 0], pieces[index, 1], pieces[index, 2]
+        size = _item_size(kind)
+        squares = lanes.widen(lanes.splat(0.0))
+        for _ in range(length // WIDTH):
+            lanes.prefetch(address + AHEAD)
+            wide = lanes.widen(lanes.load(address, kind))
+            squares = squares + wide * wide
+            address += WIDTH * size
+        sums[index] = lanes.total(squares)
+        for rest in range(length % WIDTH):
+            sums[index] += np.float64(lanes.load_one(address + rest * size, kind)) ** 2
+    return sums
+
+
+@_inlined
+def _scan(address: int, rows: int, kind: int, origin: float, table: Any, scratch: int) -> Any:
+    """Moments about `origin`, extremes and zeros of `rows` vectors, counted by their top 16 bits.
+
+    Sixteen bits are finer than a bucket, but need no shift: a count is one load and one increment.
+    """
+    size, zero, zeros = _item_size(kind), lanes.splat(0.0), 0
+    centre = lanes.widen(lanes.splat(origin))
+    sums = squares = lanes.widen(zero)
+    low, high = lanes.splat(np.inf), lanes.splat(-np.inf)
+    for _ in range(rows):
+        lanes.prefetch(address + AHEAD)
+        values = lanes.load(address, kind)
+        offsets = lanes.widen(values) - centre
+        sums, squares = sums + offsets, squares + offsets * offsets
+        low, high = lanes.lower(values, low), lanes.higher(values, high)
+        found = lanes.bit_count(lanes.equal(values, zero))
+        zeros += found
+        if found == WIDTH:  # increments of one counter wait for each other
+            table[0] += WIDTH
+        elif kind == FLOAT16:
+            lanes.store(scratch, values)
+            for lane in range(WIDTH):
+                table[lanes.load_uint16(scratch + 4 * lane + 2)] += 1
+        else:
+            for lane in range(WIDTH):
+                table[lanes.load_uint16(address + size * lane + size - 2)] += 1
+        address += WIDTH * size
+    return lanes.total(sums), lanes.total(squares), lanes.lowest(low), lanes.highest(high), zeros
+
+
+@_kernel
+def _summarize_tile(address: int, length: int, kind: int, table: Any, scratch: Singles) -> Any:
+    """(zeros, nans, infs, min, max, mean, sum of squared deviations); the values are counted in `table`."""
+    size, rows, spare = _item_size(kind), length // WIDTH, np.int64(scratch.ctypes.data)
+    origin = lanes.load_one(address, kind)
+    # A constant kind gives each its own loop, free of branches.
+    if kind == FLOAT32:
+        sums, squares, low, high, zeros = _scan(address, rows, FLOAT32, origin, table, int(spare))
+    elif kind == FLOAT16:
+        sums, squares, low, high, zeros = _scan(address, rows, FLOAT16, origin, table, int(spare))
+    else:
+        sums, squares, low, high, zeros = _scan(address, rows, lanes.BFLOAT16, origin, table, int(spare))
+    for index in range(rows * WIDTH, length):
+        value = np.float32(lanes.load_one(address + index * size, kind))
+        offset = np.float64(value) - np.float64(origin)
+        sums, squares, zeros = sums + offset, squares + offset * offset, zeros + (value == 0)
+        low, high = min(low, value), max(high, value)
+        table[value.view(np.uint32) >> 16] += 1
+    nans = infs = 0
+    if not np.isfinite(squares):
+        low, high = np.float32(np.inf), np.float32(-np.inf)
+        for index in range(length):
+            value = lanes.load_one(address + index * size, kind)
+            nans, infs = nans + np.isnan(value), infs + np.isinf(value)
+            if np.isfinite(value):
+                low, high = min(low, value), max(high, value)
+    return zeros, nans, infs, low, high, origin + sums / length, squares - sums * sums / length
+
+
+@_inlined
+def _take(table: Any, key: int) -> Any:
+    """Empty the four counters of one bucket."""
+    count = np.int64(table[key]) + table[key + 1] + table[key + 2] + table[key + 3]
+    table[key] = table[key + 1] = table[key + 2] = table[key + 3] = 0
+    return count
+
+
+@_kernel
+def _drain(table: Any, largest: float, finite: int, buckets: NDArray[np.int16], counts: Ints) -> int:
+    """Move a table's finite counts into `buckets` and `counts`, in rising order; return how many are used.
+
+    Goes inward from the largest magnitude until every value is found, so a small tensor costs little.
+    """
+    at_zero = _take(table, 0) + _take(table, 0x8000)
+    left = finite - at_zero
+    top = inner = min(int(np.float32(largest).view(np.int32) >> 18), TOP_BUCKET)
+    while left > 0 and inner > 0:
+        for key in range(4 * inner, 4 * inner + 4):
+            left -= np.int64(table[key]) + np.int64(table[0x8000 + key])
+        inner -= 1
+    used, span = 0, top - inner
+    for position in range(-span, span + 1):
+        bucket = position + inner * np.sign(position)
+        count = _take(table, 4 * abs(bucket) + (0x8000 if bucket < 0 else 0)) if bucket else at_zero
+        if count and used < len(buckets):
+            buckets[used], counts[used] = bucket, count
+            used += 1
+    return used
+
+
+@_kernel
+def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
+    """For each piece (zeros, nans, infs, end of its sketch) and (min, max, mean, spread); then the sketches."""
+    tallies, figures = np.zeros((len(pieces), 4), np.int64), np.empty((len(pieces), 4))
+    room = np.minimum(pieces[:, 1], 2 * TOP_BUCKET + 1).sum()
+    buckets, counts, used = np.empty(room, np.int16), np.empty(room, np.int64), 0
+    table, scratch = np.zeros(1 << 16, np.uint32), np.empty(WIDTH, np.float32)
+    for index in range(len(pieces)):
+        address, length, kind = pieces[index, 0], pieces[index, 1], pieces[index, 2]
+        low, high, mean, deviations = np.inf, -np.inf, 0.0, 0.0
+        for done in range(0, length, MOMENT_TILE):
+            more = min(MOMENT_TILE, length - done)
+            tile = _summarize_tile(address + done * _item_size(kind), more, kind, table, scratch)
+            for column in range(3):
+                tallies[index, column] += (tile[0], tile[1], tile[2])[column]
+            low, high, gap = min(low, tile[3]), max(high, tile[4]), tile[5] - mean
+            mean += gap * (more / (done + more))
+            deviations += max(tile[6], 0.0) + gap * gap * done * more / (done + more)
+        finite = length - tallies[index, 1] - tallies[index, 2]
+        used += _drain(table, max(abs(low), abs(high)), finite, buckets[used:], counts[used:])
+        tallies[index, 3] = used
+        figures[index, 0], figures[index, 1] = (low, high) if finite else (np.nan, np.nan)
+        figures[index, 2], figures[index, 3] = (
+            (mean, np.sqrt(deviations / length)) if finite == length else (np.nan, np.nan)
+        )
+    return tallies, figures, buckets[:used].copy(), counts[:used].copy()
+
+
+@_inlined
+def _stage(address: int, length: int, kind: int, tile: Singles) -> Any:
+    """Decode values into `tile`, padded with NaN to whole vectors; return their extremes."""
+    size, target = _item_size(kind), np.int64(tile.ctypes.data)
+    low, high = lanes.splat(np.inf), lanes.splat(-np.inf)
+    whole = length - length % WIDTH
+    for index in range(0, whole, WIDTH):
+        lanes.prefetch(address + index * size + AHEAD)
+        values = lanes.load(address + index * size, kind)
+        lanes.store(target + 4 * index, values)
+        low, high = lanes.lower(values, low), lanes.higher(values, high)
+    if whole < length:
+        for index in range(whole, whole + WIDTH):
+            tile[index] = lanes.load_one(address + index * size, kind) if index < length else np.nan
+        values = lanes.load(target + 4 * whole, FLOAT32)
+        low, high = lanes.lower(values, low), lanes.higher(values, high)
+    return lanes.lowest(low), lanes.highest(high)
+
+
+@_inlined
+def _count_at_least(tile: Singles, rows: int, edge: float) -> int:
+    address, bar, count = np.int64(tile.ctypes.data), lanes.splat(edge), 0
+    for row in range(rows):
+        count += lanes.bit_count(lanes.at_least(lanes.load(address + 4 * WIDTH * row, FLOAT32), bar))
+    return count
+
+
+@_inlined
+def _place(tile: Singles, rows: int, edges: Singles, cells: Ints) -> None:
+    """Count a tile into many cells. Only values between the outer edges are looked at one by one."""
+    address, last, beyond = np.int64(tile.ctypes.data), len(edges) - 1, 0
+    floor, ceiling = lanes.splat(edges[0]), lanes.splat(edges[last])
+    density = last / (np.float64(edges[last]) - np.float64(edges[0]))
+    for row in range(rows):
+        values = lanes.load(address + 4 * WIDTH * row, FLOAT32)
+        above = lanes.at_least(values, ceiling)
+        beyond += lanes.bit_count(above)
+        inside = lanes.at_least(values, floor) ^ above
+        while inside:
+            value = tile[WIDTH * row + lanes.bit_count((inside & -inside) - 1)]
+            inside &= inside - 1
+            guess = (np.float64(value) - edges[0]) * density
+            cell = min(int(guess), last - 1) if guess >= 0 else 0
+            while value < edges[cell]:
+                cell -= 1
+            while value >= edges[cell + 1]:
+                cell += 1
+            cells[cell] += 1
+    cells[last] += beyond
+
+
+@_kernel
+def count_cells(pieces: Ints, starts: Ints, rows: Ints, edges: Singles, cells: Ints) -> None:
+    """Add to `cells[r, k]` the finite values from `edges[r, k]` up to the next edge, if there is one.
+
+    Tensor t is counted into the rows `rows[starts[t]:starts[t + 1]]`. Threads may share `cells`.
+    """
+    tile, width = np.empty(COUNT_TILE, np.float32), edges.shape[1]
+    for index in range(len(pieces)):
+        address, length, kind, tensor = pieces[index, 0], pieces[index, 1], pieces[index, 2], pieces[index, 3]
+        mine = rows[starts[tensor] : starts[tensor + 1]]
+        found = np.zeros((len(mine), width), np.int64)
+        for done in range(0, length, COUNT_TILE):
+            more = min(COUNT_TILE, length - done)
+            vectors = (more + WIDTH - 1) // WIDTH
+            low, high = _stage(address + done * _item_size(kind), more, kind, tile)
+            infinite = _count_at_least(tile, vectors, np.inf) if high == np.inf else 0
+            for query in range(len(mine)):
+                own, into = edges[mine[query]], found[query]
+                first = max(np.searchsorted(own, low, side="right") - 1, 0)
+                end = np.searchsorted(own, high, side="right")
+                if end - first > FEW_EDGES:
+                    _place(tile, vectors, own, into)
+                else:
+                    above = 0
+                    for cell in range(end - 1, first - 1, -1):
+                        reached = _count_at_least(tile, vectors, own[cell])
+                        into[cell] += reached - above
+                        above = reached
+                into[width - 1] -= infinite
+        for query in range(len(mine)):
+            for cell in range(width):
+                if found[query, cell]:
+                    lanes.atomic_add(cells.ctypes.data + 8 * (mine[query] * width + cell), found[query, cell])

@@ -1,0 +1,172 @@
+"""Measures lists of tensors of any kind, each on the best path for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from observer.measure import paths, portable
+from observer.measure.transfer import Later, Transfer
+from observer.summary import Floats, Ints, Summary
+from observer.trouble import Trouble
+
+ABSENT = -1  # None, or a tensor that holds no data yet
+UNREADABLE = -2
+
+Tensors = Sequence[torch.Tensor | None]
+T = TypeVar("T")
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+@dataclass(frozen=True)
+class Measured(Generic[T]):
+    """One value for each tensor of a list."""
+
+    values: T
+    sizes: Ints  # each tensor's number of values, or ABSENT, or UNREADABLE
+
+
+def holds_data(tensor: torch.Tensor) -> bool:
+    """False for lazy and meta tensors."""
+    return not (is_lazy(tensor) or tensor.is_meta)
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A strided tensor of the values that are stored. Those left out are zeros."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor.detach().coalesce().values()
+    if tensor.layout in _COMPRESSED or tensor.is_nested:
+        return tensor.detach().contiguous().values() if tensor.is_nested else tensor.detach().values()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout == torch.strided else tensor.detach().to_dense()
+
+
+class _Plan:
+    """Tensors sorted into batches by path and device."""
+
+    def __init__(self, tensors: Tensors, trouble: Trouble) -> None:
+        self.implicit_zeros: dict[int, int] = {}
+        self._trouble = trouble
+        self._batches: dict[tuple[torch.device, bool], tuple[list[int], list[torch.Tensor]]]
+        self._batches = defaultdict(lambda: ([], []))
+        sizes = [ABSENT] * len(tensors)
+        for index, tensor in enumerate(tensors):
+            try:
+                if tensor is not None and holds_data(tensor):
+                    sizes[index] = self._add(index, tensor)
+            except Exception as error:
+                sizes[index] = UNREADABLE
+                trouble.failed("read a tensor, so the groups that hold it are left out", error)
+        self.sizes = np.array(sizes, np.int64)
+
+    def _add(self, index: int, tensor: torch.Tensor) -> int:
+        size, stored = tensor.numel(), stored_values(tensor)
+        if stored is not tensor:
+            self.implicit_zeros[index] = size - stored.numel()
+        if stored.numel():
+            addressable = paths.is_addressable(stored)
+            if addressable and not stored.untyped_storage().nbytes():
+                raise ValueError("its memory has been released")
+            indices, batch = self._batches[stored.device, addressable and bool(stored.data_ptr())]
+            indices.append(index)
+            batch.append(stored)
+        return size
+
+    def launch(
+        self, start: Callable[[paths.Path, list[int], list[torch.Tensor]], Later[T]]
+    ) -> list[tuple[list[int], Later[T]]]:
+        """Start each batch. If one fails, its tensors go singly, so that only the culprit is lost."""
+        choose = paths.chooser(self._trouble)
+        queue = [(choose(device) if fast else portable, *batch) for (device, fast), batch in self._batches.items()]
+        self._batches.clear()  # the host phase must not keep gradients alive
+        launched = []
+        for path, indices, batch in queue:
+            try:
+                launched.append((indices, start(path, indices, batch)))
+            except Exception as error:
+                self._trouble.failed("read a tensor, so the groups that hold it are left out", error)
+                if len(batch) > 1 or path is not portable:
+                    queue += [(portable, [index], [tensor]) for index, tensor in zip(indices, batch, strict=True)]
+                else:
+                    self.sizes[indices] = UNREADABLE
+        return launched
+
+
+class Meter:
+    """Each method launches work on the tensors' devices, and returns the host phase that finishes it."""
+
+    def __init__(self, trouble: Trouble) -> None:
+        self._trouble = trouble
+
+    def norms(self, tensors: Tensors, transfer: Transfer, p: float = 2.0) -> Later[Measured[Floats]]:
+        """Each tensor's p-norm; 0 for one that was not read."""
+        plan = _Plan(tensors, self._trouble)
+        launched = plan.launch(
+            lambda path, _, batch: path.norms(batch, transfer) if p == 2 else portable.power_norms(batch, transfer, p)
+        )
+
+        def finish() -> Measured[Floats]:
+            values = np.zeros(len(plan.sizes))
+            for indices, later in launched:
+                values[indices] = later()
+            return Measured(values, plan.sizes)
+
+        return finish
+
+    def summaries(self, tensors: Tensors, transfer: Transfer) -> Later[Measured[list[Summary]]]:
+        """Each tensor's summary; an empty one for a tensor that was not read."""
+        plan = _Plan(tensors, self._trouble)
+        launched = plan.launch(lambda path, _, batch: path.summaries(batch, transfer))
+
+        def finish() -> Measured[list[Summary]]:
+            values = [Summary()] * len(plan.sizes)
+            for indices, later in launched:
+                for index, summary in zip(indices, later(), strict=True):
+                    values[index] = summary
+            for index, zeros in plan.implicit_zeros.items():
+                values[index] += Summary.of_zeros(zeros)
+            return Measured(values, plan.sizes)
+
+        return finish
+
+    def cells(self, tensors: Tensors, rows: Sequence[Sequence[int]], edges: Floats) -> Ints:
+        """Count each tensor's finite values into its `rows` of `edges`, and wait for the result.
+
+        Cell k of a row counts the values from edge k up to edge k + 1; the last has no upper edge.
+        """
+        wanted = [tensor if own else None for tensor, own in zip(tensors, rows, strict=True)]
+        plan, transfer = _Plan(wanted, self._trouble), Transfer()
+        launched = plan.launch(
+            lambda path, indices, batch: path.cells(batch, [rows[i] for i in indices], edges, transfer)
+        )
+        counts = np.zeros(edges.shape, np.int64)
+        for _, later in launched:
+            counts += later()
+        for index, zeros in plan.implicit_zeros.items():
+            for row in rows[index]:
+                if cell := np.searchsorted(edges[row], 0.0, side="right"):
+                    counts[row, cell - 1] += zeros
+        return counts
+
+
+def summarize(tensors: torch.Tensor | Iterable[torch.Tensor | None]) -> Summary:
+    """The `Summary` of a tensor, or of all the values of several. None, lazy and meta tensors are skipped."""
+    return Summary.merge(Meter(Trouble(strict=True)).summaries(as_tensors(tensors), Transfer())().values)
+
+
+def as_tensors(tensors: object) -> list[torch.Tensor | None]:
+    """A tensor or an iterable of them, as a list."""
+    if isinstance(tensors, torch.Tensor):
+        return [tensors]
+    items: list[Any] = list(tensors) if hasattr(tensors, "__iter__") else [tensors]
+    for item in items:
+        if item is not None and not isinstance(item, torch.Tensor):
+            raise TypeError(f"Expected a tensor or an iterable of tensors, found {type(item).__name__}.")
+    return items

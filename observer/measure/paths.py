@@ -1,0 +1,80 @@
+"""Decides which code reads a tensor."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Protocol
+
+import torch
+
+from observer.measure import portable
+from observer.measure.transfer import Later, Transfer
+from observer.summary import Floats, Ints, Summary
+from observer.trouble import SetupError, Trouble
+
+SETTING = "OBSERVER_KERNELS"
+CHOICES = ("auto", "portable", "numba")
+
+_IN_PLACE = frozenset((torch.float32, torch.bfloat16, torch.float16))
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Path(Protocol):
+    """Reads strided, non-empty tensors of one device. `portable` defines each result."""
+
+    def norms(self, tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[Floats]: ...
+
+    def summaries(self, tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[list[Summary]]: ...
+
+    def cells(
+        self, tensors: Sequence[torch.Tensor], rows: Sequence[Sequence[int]], edges: Floats, transfer: Transfer
+    ) -> Later[Ints]: ...
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read the tensor as one stretch of memory, in whatever order."""
+    if tensor.dtype not in _IN_PLACE or tensor.is_neg():
+        return False
+    if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    if not tensor.is_contiguous():
+        expected = 1
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+    return True
+
+
+@cache
+def _numba() -> Path | Exception:
+    try:
+        if sys.byteorder != "little":
+            raise ImportError("the kernels are little-endian")
+        from observer.measure import cpu
+    except Exception as error:  # a Numba that does not fit NumPy or LLVM fails in many ways
+        return error
+    return cpu
+
+
+def chooser(trouble: Trouble) -> Callable[[torch.device], Path]:
+    """A function that gives the path for a device's addressable tensors, by the present setting."""
+    setting = os.environ.get(SETTING) or "auto"
+    if setting not in CHOICES:
+        raise SetupError(f"{SETTING} is {setting!r}. Use one of: {', '.join(CHOICES)}.")
+
+    def choose(device: torch.device) -> Path:
+        if device.type != "cpu" or setting not in ("auto", "numba"):
+            return portable
+        path = _numba()
+        if not isinstance(path, Exception):
+            return path
+        if setting == "numba":
+            raise SetupError(f"{SETTING}=numba, but Numba cannot be used: {path}") from path
+        trouble.warn("numba", f"observer cannot use Numba ({path}), and measures with slower torch operations.")
+        return portable
+
+    return choose

@@ -1,0 +1,215 @@
+"""The portable path: torch operations on bounded chunks, for any device, dtype and memory layout.
+
+Nothing here waits for the device or needs float64 on it. Each chunk leaves a few partial results, which
+the host combines in float64. Every operation has a deterministic implementation. All the tensors of one
+call are on one device, and none is empty.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from observer.measure.sketches import SLOTS, SketchPool
+from observer.measure.transfer import Later, Transfer
+from observer.summary import BUCKET_SHIFT, FLOAT32_MAX, Floats, Ints, Summary, pool_moments
+
+CPU_CHUNK = 1 << 18  # a chunk and its temporaries stay in the cache
+DEVICE_CHUNK = 1 << 20  # few launches; counts are still exact in float32
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
+def working_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """float32 where it holds the tensor's values (or nothing wider exists), else float64."""
+    if tensor.dtype in (torch.float64, torch.complex128):
+        return torch.float64
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return torch.float64 if is_integer and has_float64(tensor.device) else torch.float32
+
+
+def float32_edges(edges: Floats) -> NDArray[np.float32]:
+    """Edges rounded up, so that a float32 reaches one exactly when it reaches the original."""
+    with np.errstate(over="ignore"):
+        narrow = np.maximum(edges, -FLOAT32_MAX).astype(np.float32)
+        return np.where(narrow < edges, np.nextafter(narrow, np.float32(np.inf)), narrow)
+
+
+def split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views that cover a tensor, none larger than a chunk. Tensors of one shape are split alike."""
+    limit = CPU_CHUNK if tensor.is_cpu else DEVICE_CHUNK
+    if tensor.numel() <= limit:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from split(tensor[0])
+    else:
+        for rows in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
+            yield from split(rows)
+
+
+class _Chunks:
+    """The chunks of some tensors, with scratch space: fresh temporaries would cost more than the work."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.views = [list(split(tensor.detach())) for tensor in tensors]
+        self.count = sum(map(len, self.views))
+        self.device = tensors[0].device
+        self.dtype = max(map(working_dtype, tensors), key=lambda dtype: dtype.itemsize)
+        self._longest = max(view.numel() for views in self.views for view in views)
+        self._scratch: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+
+    def scratch(self, name: str, dtype: torch.dtype, length: int) -> torch.Tensor:
+        if (name, dtype) not in self._scratch:
+            self._scratch[name, dtype] = torch.empty(self._longest, dtype=dtype, device=self.device)
+        return self._scratch[name, dtype][:length]
+
+    def values(self, view: torch.Tensor) -> torch.Tensor:
+        """A chunk's real values, flat and in the working dtype; of complex numbers, the modulus."""
+        if view.is_complex():
+            view = view.abs()
+        if view.dtype == self.dtype and view.is_contiguous():
+            return view.resolve_neg().view(-1)
+        flat = self.scratch("values", self.dtype, view.numel())
+        flat.view(view.shape).copy_(view)
+        return flat
+
+    def partials(self, columns: int) -> torch.Tensor:
+        return torch.zeros(self.count, columns, dtype=self.dtype, device=self.device)
+
+    def lengths(self) -> list[list[int]]:
+        return [[view.numel() for view in views] for views in self.views]
+
+
+def power_norms(tensors: Sequence[torch.Tensor], transfer: Transfer, p: float) -> Later[Floats]:
+    """Each tensor's p-norm."""
+    chunks = _Chunks(tensors)
+    partials = chunks.partials(2)
+    rows = iter(partials)
+    for views in chunks.views:
+        for view in views:
+            largest, powers = next(rows).unbind()
+            sizes = torch.abs(chunks.values(view), out=chunks.scratch("work", chunks.dtype, view.numel()))
+            torch.amax(sizes, 0, out=largest)
+            if p != math.inf:
+                # Relative to the largest value, no power overflows, and none that matters underflows.
+                torch.sum(sizes.div_(largest).pow_(p), 0, out=powers)
+    receive, repeats = transfer.add(partials), [len(views) for views in chunks.views]
+
+    def finish() -> Floats:
+        largest, powers = receive().astype(np.float64).T
+        with np.errstate(all="ignore"):
+            own = np.where(np.isfinite(powers), largest * powers ** (1 / p), largest)
+        return combine_norms(own, np.cumsum([0, *repeats[:-1]]), p)
+
+    return finish
+
+
+def norms(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[Floats]:
+    """Each tensor's L2 norm."""
+    return power_norms(tensors, transfer, 2.0)
+
+
+def combine_norms(parts: Floats, starts: Ints, p: float) -> Floats:
+    """The p-norm of each run of `parts`, from one start to the next. No run is empty."""
+    with np.errstate(all="ignore"):
+        largest: Floats = np.maximum.reduceat(parts, starts)
+        if p == math.inf:
+            return largest
+        relative = parts / np.repeat(largest, np.diff(starts, append=len(parts)))
+        combined = largest * np.add.reduceat(relative**p, starts) ** (1 / p)
+        return np.where(np.isfinite(largest) & (largest > 0), combined, largest)
+
+
+def _summarize_chunk(chunks: _Chunks, values: torch.Tensor, row: torch.Tensor, table: torch.Tensor) -> None:
+    """Write a chunk's partial results to `row`, and count its values in `table`."""
+    low, high, zeros, nans, unit, centre, offsets, squares = row.unbind()
+    length = len(values)
+    work = chunks.scratch("work", values.dtype, length)
+    torch.amin(torch.nan_to_num(values, math.inf, math.inf, math.inf, out=work), 0, out=low)
+    torch.amax(torch.nan_to_num(values, -math.inf, -math.inf, -math.inf, out=work), 0, out=high)
+    torch.sum(torch.eq(values, 0, out=work), 0, out=zeros)
+    torch.sum(torch.ne(values, values, out=work), 0, out=nans)
+
+    # In units of a power of two near the largest value, scaling is exact and squares stay in range.
+    bits, exponent = (torch.int32, 0xFF << 23) if values.dtype == torch.float32 else (torch.int64, 0x7FF << 52)
+    torch.maximum(-low, high, out=unit).clamp_(min=torch.finfo(values.dtype).tiny).view(bits).bitwise_and_(exponent)
+    torch.mean(torch.div(values, unit, out=work), 0, out=centre)
+    # Within the extremes, the centre of a constant chunk is that constant.
+    centre.clamp_(low / unit, high / unit)
+    torch.sum(work.sub_(centre), 0, out=offsets)
+    torch.sum(work.square_(), 0, out=squares)
+
+    if values.dtype == torch.float64:
+        values = torch.where(values.isinf(), values, torch.clamp(values, -FLOAT32_MAX, FLOAT32_MAX, out=work)).float()
+    slots = torch.bitwise_right_shift(
+        values.view(torch.int32), BUCKET_SHIFT, out=chunks.scratch("slots", torch.int32, length)
+    )
+    index = chunks.scratch("index", torch.int64, length).copy_(slots.bitwise_and_(SLOTS - 1))
+    # A CPU counts each row of the table on a thread of its own.
+    ways = len(table) if length % len(table) == 0 else 1
+    table.scatter_add_(1, index.view(ways, -1), table.new_ones(()).expand(ways, length // ways))
+
+
+def _combine(rows: Floats, lengths: list[int], buckets: NDArray[np.int16], counts: Ints) -> Summary:
+    low, high, zeros, nans, unit, centre, offsets, squares = rows.T
+    count, finite = sum(lengths), int(counts.sum())
+    mean = spread = math.nan
+    if finite == count:
+        shift = offsets / lengths
+        spreads = np.sqrt(np.maximum(squares / lengths - shift**2, 0)) * unit
+        mean, spread = pool_moments(
+            list(zip(lengths, ((centre + shift) * unit).tolist(), spreads.tolist(), strict=True))
+        )
+    least, most = (float(low.min()), float(high.max())) if finite else (math.nan, math.nan)
+    nan_count = int(nans.sum())
+    return Summary(
+        count, int(zeros.sum()), nan_count, count - finite - nan_count, least, most, mean, spread, buckets, counts
+    )
+
+
+def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[list[Summary]]:
+    """Each tensor's summary."""
+    chunks = _Chunks(tensors)
+    partials, pool = chunks.partials(8), SketchPool([tensor.numel() for tensor in tensors], chunks.device)
+    ways = 1 << min(torch.get_num_threads().bit_length() - 1, 3) if tensors[0].is_cpu else 1
+    table = torch.zeros(ways, SLOTS, dtype=torch.int64, device=chunks.device)
+    rows = iter(partials)
+    for views in chunks.views:
+        for view in views:
+            _summarize_chunk(chunks, chunks.values(view), next(rows), table)
+        pool.append(table.sum(0, keepdim=True))
+        table.zero_()
+    receive, sketches, lengths = transfer.add(partials), pool.send(transfer), chunks.lengths()
+
+    def finish() -> list[Summary]:
+        own_rows = np.split(receive().astype(np.float64), np.cumsum([len(own) for own in lengths[:-1]], dtype=int))
+        return [_combine(rows, own, *sketch) for rows, own, sketch in zip(own_rows, lengths, sketches(), strict=True)]
+
+    return finish
+
+
+def cells(
+    tensors: Sequence[torch.Tensor], rows: Sequence[Sequence[int]], edges: Floats, transfer: Transfer
+) -> Later[Ints]:
+    """Count each tensor's finite values between the edges of its `rows`; the last cell has no upper edge."""
+    chunks = _Chunks(tensors)
+    host_edges = edges if chunks.dtype == torch.float64 else float32_edges(edges)
+    device_edges = torch.from_numpy(host_edges).to(chunks.device)
+    # Column 0 takes what lies under the first edge, which is also where non-finite values are sent.
+    table = torch.zeros(len(edges), edges.shape[1] + 1, dtype=torch.int64, device=chunks.device)
+    one = table.new_ones(())
+    for views, own in zip(chunks.views, rows, strict=True):
+        for view in views:
+            work, index = (chunks.scratch("work", dtype, view.numel()) for dtype in (chunks.dtype, torch.int64))
+            torch.nan_to_num(chunks.values(view), -math.inf, -math.inf, -math.inf, out=work)
+            for row in own:
+                torch.bucketize(work, device_edges[row], right=True, out=index)
+                table[row].scatter_add_(0, index, one.expand(len(index)))
+    receive = transfer.add(table)
+    return lambda: receive()[:, 1:]

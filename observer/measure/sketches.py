@@ -1,0 +1,61 @@
+"""Packs sketches on a device, without waiting for it, so that only occupied buckets take room."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from observer.measure.transfer import Later, Transfer
+from observer.summary import BUCKET_SHIFT, TOP_BUCKET, Ints, tally
+
+SLOT_BITS = 32 - BUCKET_SHIFT
+SLOTS = 1 << SLOT_BITS  # a device counts by the raw top bits of a float32: sign, then magnitude
+USUAL = 2048  # entries set aside for each tensor: 32 octaves of both signs
+SPARE = 1 << 19  # entries for those that need more
+
+Sketch = tuple[NDArray[np.int16], Ints]
+
+
+class SketchPool:
+    """One buffer for the sketches of many tensors. An entry is a count, shifted left, plus its slot."""
+
+    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+        room = min(sum(min(size, SLOTS) for size in sizes), sum(min(size, USUAL) for size in sizes) + SPARE)
+        self._entries = torch.zeros(room, dtype=torch.int64, device=device)
+        self._ends = torch.zeros(len(sizes) + 1, dtype=torch.int64, device=device)
+        self._slots = torch.arange(SLOTS, device=device)
+        self._done = 0
+
+    def append(self, tables: torch.Tensor) -> None:
+        """Add the next tensors' sketches: one row of `SLOTS` counts for each."""
+        occupied = tables > 0
+        ends = occupied.view(-1).cumsum(0).add_(self._ends[self._done])
+        self._ends[self._done + 1 : self._done + 1 + len(tables)] = ends[SLOTS - 1 :: SLOTS]
+        self._done += len(tables)
+        # An empty slot adds 0 to its predecessor's entry, so no shape depends on the data.
+        entries = (tables.long() << SLOT_BITS).add_(self._slots).mul_(occupied)
+        self._entries.scatter_add_(0, ends.sub_(1).clamp_(0, len(self._entries) - 1), entries.view(-1))
+
+    def send(self, transfer: Transfer) -> Later[list[Sketch]]:
+        """Each tensor's occupied buckets and their counts, without those of non-finite values."""
+        receive_entries, receive_ends = transfer.add(self._entries), transfer.add(self._ends)
+
+        def finish() -> list[Sketch]:
+            entries, ends = receive_entries(), receive_ends()
+            if ends[-1] > len(entries):
+                raise OverflowError(
+                    f"the sketches of {len(ends) - 1} tensors occupy {ends[-1]} buckets, and there is room for "
+                    f"{len(entries)}; measure fewer tensors at a time"
+                )
+            return [_unpack(own) for own in np.split(entries[: ends[-1]], ends[1:-1])]
+
+        return finish
+
+
+def _unpack(entries: Ints) -> Sketch:
+    magnitude = entries & (SLOTS // 2 - 1)
+    finite = magnitude <= TOP_BUCKET
+    return tally(np.where(entries & (SLOTS // 2), -magnitude, magnitude)[finite], entries[finite] >> SLOT_BITS)

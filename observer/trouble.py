@@ -1,0 +1,43 @@
+"""Trouble while training: warn once and go on, or raise when strict."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ObserverWarning(UserWarning):
+    """Something was not measured or delivered. Training is not affected."""
+
+
+class SetupError(ValueError):
+    """A mistake in how the Observer was set up. It is raised even when it shows up late."""
+
+
+class Trouble:
+    """Reports each kind of trouble once."""
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self.strict = strict
+        self._told: set[str] = set()
+
+    def warn(self, topic: str, message: str) -> None:
+        """Give advice, the first time that `topic` comes up."""
+        if topic not in self._told:
+            self._told.add(topic)
+            warnings.warn(message, ObserverWarning, stacklevel=2)
+
+    def failed(self, action: str, error: Exception) -> None:
+        """Report that `action`, such as "write the record", raised `error`."""
+        if self.strict or isinstance(error, SetupError | ObserverWarning):
+            raise error
+        self.warn(action, f"observer could not {action} ({type(error).__name__}: {error}). Training goes on.")
+
+    @contextmanager
+    def guard(self, action: str) -> Iterator[None]:
+        """Keep an exception in the block away from the training loop."""
+        try:
+            yield
+        except Exception as error:
+            self.failed(action, error)
