@@ -1,0 +1,241 @@
+"""A saved run, whatever it was read from."""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from observer.records import TOTAL, Alert, Block, Figures, StepRecord
+from observer.storage import SCALAR
+from observer.summary import Floats, Ints, Summary
+
+if TYPE_CHECKING:
+    import datasets
+
+Rows = Sequence[tuple[int, Figures]]  # by step; where two give the same figure, the later one holds
+SummaryReader = Callable[[], Mapping[str, Summary]]
+
+
+class RunError(ValueError):
+    """A source cannot be read as a run. The message is one line that names the cause."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """One statistic of one signal, with a row for each step and a column for each group."""
+
+    steps: Ints
+    groups: tuple[str, ...]
+    values: Floats  # NaN where absent, and where the figure itself is NaN
+    present: NDArray[np.bool_]
+    estimated: NDArray[np.bool_]
+
+    def column(self, group: str) -> dict[int, float]:
+        index = self.groups.index(group)
+        present = self.present[:, index]
+        return dict(zip(self.steps[present].tolist(), self.values[present, index].tolist(), strict=True))
+
+
+def _missing(what: str, wanted: object, known: Collection[Any]) -> KeyError:
+    names = [str(name) for name in known]
+    if len(names) > 24:
+        names = [*(difflib.get_close_matches(str(wanted), names, 8, 0.3) or names[:8]), "..."]
+    return KeyError(f"The run has no {what} {wanted!r}. It has: {', '.join(names) or 'none'}.")
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """What was recorded of one training run. `load` makes one."""
+
+    name: str
+    source: str  # where it was read from
+    _figures: Mapping[tuple[str, str], Rows]
+    _summaries: Mapping[str, Mapping[int, SummaryReader]]  # by signal and step
+    _layouts: Sequence[tuple[int, tuple[Block, ...]]] = ()  # the blocks from each step on
+    alerts: list[Alert] = field(default_factory=list)  # those raised while it ran
+    dataset: dict[str, Any] | None = None  # the profile of its training data
+    problems: list[str] = field(default_factory=list)  # what is missing or damaged, in sentences
+    approximate: bool = False  # its summaries were rebuilt from coarse histograms
+    finished: bool = False  # it was closed in order
+
+    @cached_property
+    def steps(self) -> list[int]:
+        """Every step of which something was recorded."""
+        steps = {step for rows in self._figures.values() for step, _ in rows}
+        return sorted(steps.union(*self._summaries.values()))
+
+    @cached_property
+    def blocks(self) -> dict[str, Block]:
+        """The last description of each block. Empty for a run that the recorder did not write."""
+        return {block.name: block for _, blocks in self._layouts for block in blocks}
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """`total_model`, and then the other groups in model order."""
+        lists = [tuple(block.name for block in blocks) for _, blocks in self._layouts]
+        lists += _group_lists(rows for (signal, _), rows in self._figures.items() if signal != SCALAR)
+        order = _merge_orders(lists)
+        return sorted(order, key=lambda group: group != TOTAL)
+
+    def label(self, group: str) -> str:
+        """A group's short name, for display."""
+        return self.blocks[group].label if group in self.blocks else group
+
+    @property
+    def signals(self) -> dict[str, list[str]]:
+        """The statistics of each signal."""
+        signals: dict[str, list[str]] = {signal: [] for signal in self._summaries}
+        for signal, statistic in self._figures:
+            if signal != SCALAR:
+                signals.setdefault(signal, []).append(statistic)
+        return signals
+
+    @cached_property
+    def _scalars(self) -> Table:
+        rows = self._figures.get((SCALAR, ""), ())
+        return _tabulate(rows, _merge_orders(_group_lists([rows])))
+
+    @property
+    def scalars(self) -> list[str]:
+        """The names that `scalar` takes."""
+        return list(self._scalars.groups)
+
+    @property
+    def after_clipping(self) -> bool:
+        """Whether any gradient was read at a stage where it may already have been clipped."""
+        return "after_clipping" in self.scalars and any(self.scalar("after_clipping").values())
+
+    def scalar(self, name: str) -> dict[int, float]:
+        """A figure of the whole run, such as "loss" or "lr/0", by step."""
+        if name not in self._scalars.groups:
+            raise _missing("scalar", name, self._scalars.groups)
+        return self._scalars.column(name)
+
+    def _rows(self, signal: str, statistic: str) -> Rows:
+        if signal not in self.signals:
+            raise _missing("signal", signal, self.signals)
+        if (signal, statistic) not in self._figures:
+            raise _missing(f"{signal} statistic", statistic, self.signals[signal])
+        return self._figures[signal, statistic]
+
+    def table(self, signal: str, statistic: str) -> Table:
+        """A statistic for all steps and all the groups that have it."""
+        rows = self._rows(signal, statistic)
+        seen = {group for groups in _group_lists([rows]) for group in groups}
+        return _tabulate(rows, [group for group in self.groups if group in seen])
+
+    def series(self, signal: str, statistic: str, group: str = TOTAL) -> dict[int, float]:
+        """A statistic of one group, by step. Steps at which the group had none are left out."""
+        rows = self._rows(signal, statistic)
+        if group not in self.groups:
+            raise _missing("group", group, self.groups)
+        place = {id(groups): groups.index(group) for groups in _group_lists([rows]) if group in groups}
+        found = {step: float(each.values[place[id(each.groups)]]) for step, each in rows if id(each.groups) in place}
+        return dict(sorted(found.items()))
+
+    def summary_steps(self, signal: str) -> list[int]:
+        """The steps at which a signal has summaries."""
+        return sorted(self._summaries.get(signal, ()))
+
+    def summaries(self, signal: str, step: int) -> Mapping[str, Summary]:
+        """Each group's summary at a step. The sketches are read now, and not kept."""
+        if signal not in self._summaries:
+            raise _missing("summaries of", signal, self._summaries)
+        if step not in self._summaries[signal]:
+            raise _missing(f"{signal} summaries at step", step, self.summary_steps(signal))
+        return self._summaries[signal][step]()
+
+    def summary(self, signal: str, group: str, step: int) -> Summary:
+        """One group's summary at a step."""
+        summaries = self.summaries(signal, step)
+        if group not in summaries:
+            raise _missing(f"{signal} summary at step {step} of", group, summaries)
+        return summaries[group]
+
+    def records(self) -> Iterator[StepRecord]:
+        """The steps in order, as they were recorded but without their summaries."""
+        by_step: dict[int, dict[tuple[str, str], Figures]] = defaultdict(dict)
+        for key, rows in self._figures.items():
+            for step, figures in rows:
+                earlier = by_step[step].get(key)
+                by_step[step][key] = (
+                    figures if earlier is None else Figures.of(dict([*earlier.items(), *figures.items()]))
+                )
+        layouts, blocks = list(reversed(self._layouts)), tuple[Block, ...]()
+        for step in sorted(by_step):
+            while layouts and layouts[-1][0] <= step:
+                blocks = layouts.pop()[1]
+            scalars = by_step[step].pop((SCALAR, ""), Figures.of({}))
+            yield StepRecord(step, dict(scalars.items()), by_step[step], blocks=blocks)
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table` with one row for each figure: step, signal, statistic, group, value, estimated.
+
+        The figures of the whole run have the signal "scalar", and their name as the statistic.
+        """
+        import pyarrow as pa
+
+        text = {name: pa.string() for name in ("signal", "statistic", "group")}
+        schema = pa.schema({"step": pa.int64(), **text, "value": pa.float64(), "estimated": pa.bool_()})
+        batches = []
+        for signal, statistic in self._figures:
+            table = self._scalars if signal == SCALAR else self.table(signal, statistic)
+            rows, columns = np.nonzero(table.present)
+            names, count = pa.array(table.groups, pa.string()).take(columns), len(rows)
+            if signal == SCALAR:
+                labels = [pa.repeat("scalar", count), names, pa.repeat(TOTAL, count)]
+            else:
+                labels = [pa.repeat(signal, count), pa.repeat(statistic, count), names]
+            figures = table.values[rows, columns], table.estimated[rows, columns]
+            batches.append(pa.record_batch([table.steps[rows], *labels, *figures], schema))
+        return pa.Table.from_batches(batches, schema)
+
+    def to_dataset(self) -> datasets.Dataset:
+        """The table of `to_arrow`, as a `datasets.Dataset`."""
+        import datasets
+
+        return datasets.Dataset(self.to_arrow())
+
+    def __repr__(self) -> str:
+        steps = f"steps {self.steps[0]} to {self.steps[-1]}" if self.steps else "no steps"
+        return f"<Run {self.name!r}: {steps}, {len(self.groups)} groups, {len(self.alerts)} alerts>"
+
+
+def _group_lists(many: Iterable[Rows]) -> list[tuple[str, ...]]:
+    """The lists of groups in some rows. Readers share one object among rows with equal lists."""
+    return list({id(figures.groups): figures.groups for rows in many for _, figures in rows}.values())
+
+
+def _merge_orders(lists: Iterable[tuple[str, ...]]) -> list[str]:
+    """All the names, each new one placed before the next known name of its own list."""
+    order: list[str] = []
+    for names in dict.fromkeys(lists):
+        known, new = set(order), list[str]()
+        before: dict[str, list[str]] = {}
+        for name in names:
+            if name not in known:
+                new.append(name)
+            elif new:
+                before[name], new = new, []
+        order = [each for name in order for each in (*before.get(name, ()), name)] + new
+    return order
+
+
+def _tabulate(rows: Rows, groups: Sequence[str]) -> Table:
+    steps, row_of = np.unique(np.array([step for step, _ in rows], np.int64), return_inverse=True)
+    column_of = {group: index for index, group in enumerate(groups)}
+    columns = {id(names): np.array([column_of[name] for name in names], np.intp) for names in _group_lists([rows])}
+    values = np.full((len(steps), len(groups)), np.nan)
+    present, estimated = np.zeros(values.shape, np.bool_), np.zeros(values.shape, np.bool_)
+    for row, (_, figures) in zip(row_of.tolist(), rows, strict=True):
+        own = columns[id(figures.groups)]
+        values[row][own], present[row][own] = figures.values, True
+        estimated[row][own] = False if figures.estimated is None else figures.estimated
+    return Table(steps, tuple(groups), values, present, estimated)

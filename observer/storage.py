@@ -1,0 +1,184 @@
+"""The format of the record on disk, shared by its writer and its reader. See docs/record.md.
+
+A record is a directory of numbered segments, one for each time it was opened. A segment is two Arrow IPC
+streams and a journal. The journal lists each batch with its place and checksum, so a reader never parses
+damaged bytes, goes on after them, and leaves sketches unread until they are wanted.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from observer.records import Alert, Block, Figures
+from observer.summary import Summary
+
+FORMAT = "torch-observer"
+VERSION = 1
+SCALAR = ""  # the signal under which the figures of the whole run are stored, with their names as groups
+
+_METADATA = {"format": FORMAT, "version": str(VERSION)}
+_FIELDS = {name: pa.int64() for name in ("count", "zeros", "nans", "infs")} | {
+    name: pa.float64() for name in ("min", "max", "mean", "spread")
+}
+SCHEMAS = {
+    "figures": pa.schema(
+        {
+            "step": pa.int64(),
+            "signal": pa.string(),
+            "statistic": pa.string(),
+            "groups": pa.string(),  # a JSON list; null repeats that of the row above
+            "values": pa.list_(pa.float64()),
+            "estimated": pa.list_(pa.bool_()),  # null if none is
+        },
+        _METADATA,
+    ),
+    "summaries": pa.schema(
+        {
+            "step": pa.int64(),
+            "signal": pa.string(),
+            "group": pa.string(),
+            **_FIELDS,
+            "estimated": pa.bool_(),
+            "sketch": pa.binary(),
+        },
+        _METADATA,
+    ),
+}
+
+FigureRow = tuple[int, str, str, Figures]  # step, signal, statistic
+_JOURNAL = re.compile(r"(\d+)\.journal\.jsonl")
+
+
+def journal_path(directory: Path, segment: int) -> Path:
+    return directory / f"{segment:03d}.journal.jsonl"
+
+
+def stream_path(directory: Path, segment: int, stream: str) -> Path:
+    return directory / f"{segment:03d}.{stream}.arrows"
+
+
+def segments(directory: Path) -> list[int]:
+    """The numbers of a record's segments, in order; empty if the directory holds no record."""
+    names = (path.name for path in directory.iterdir()) if directory.is_dir() else ()
+    return sorted(int(match[1]) for name in names if (match := _JOURNAL.fullmatch(name)))
+
+
+def journal_line(entry: Mapping[str, Any]) -> bytes:
+    """`[checksum, entry]` as a line of JSON. The checksum is the CRC-32 of the entry's text."""
+    text = json.dumps(entry).encode()
+    return b"[%d, %s]\n" % (zlib.crc32(text), text)
+
+
+def read_journal(path: Path) -> Iterator[dict[str, Any] | None]:
+    """A journal's entries, with None for each damaged line."""
+    with path.open("rb") as lines:
+        for line in lines:
+            checksum, _, text = line.rstrip()[1:-1].partition(b", ")
+            yield json.loads(text) if text and checksum == b"%d" % zlib.crc32(text) else None
+
+
+def read_header(directory: Path) -> dict[str, Any]:
+    """The first intact header among a record's journals; empty if there is none."""
+    for segment in segments(directory):
+        entry = next(read_journal(journal_path(directory, segment)), None)
+        if entry and entry["type"] == "header":
+            return entry
+    return {}
+
+
+def _known(kind: type[Alert | Block], fields: Mapping[str, Any]) -> dict[str, Any]:
+    known = {name: value for name, value in fields.items() if name in kind.__dataclass_fields__}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
+
+
+def decode_block(fields: Mapping[str, Any]) -> Block:
+    """The inverse of `dataclasses.asdict`, through JSON or not."""
+    return Block(**_known(Block, fields))
+
+
+def decode_alert(fields: Mapping[str, Any]) -> Alert:
+    """The inverse of `dataclasses.asdict`, through JSON or not."""
+    alert = Alert(**_known(Alert, fields))
+    return replace(alert, consequences=tuple(map(decode_alert, fields.get("consequences", ()))))
+
+
+def _lists(rows: Sequence[Any], dtype: Any) -> Any:
+    """An Arrow list array of NumPy arrays and Nones."""
+    offsets = np.cumsum([0, *(0 if row is None else len(row) for row in rows)], dtype=np.int32)
+    flat = np.concatenate([np.zeros(0, dtype), *(row for row in rows if row is not None)])
+    return pa.ListArray.from_arrays(offsets, flat, mask=pa.array([row is None for row in rows]))
+
+
+def encode_figures(rows: Sequence[FigureRow]) -> Any:
+    """One batch of figures. Rows of one series are put together, which compresses best."""
+    steps, signals, statistics, figures = zip(*sorted(rows, key=lambda row: row[1:3]), strict=True)
+    groups = [
+        None if index and each.groups == figures[index - 1].groups else json.dumps(each.groups)
+        for index, each in enumerate(figures)
+    ]
+    values = _lists([each.values for each in figures], np.float64)
+    estimated = _lists([each.estimated for each in figures], np.bool_)
+    return pa.record_batch([steps, signals, statistics, groups, values, estimated], SCHEMAS["figures"])
+
+
+def _split(column: Any) -> list[Any]:
+    """The rows of an Arrow list array, as NumPy arrays."""
+    flat, offsets = column.values.to_numpy(zero_copy_only=False), column.offsets.to_pylist()
+    return [flat[start:end] for start, end in pairwise(offsets)]
+
+
+def decode_figures(batch: Any, names: dict[str, tuple[str, ...]]) -> Iterator[FigureRow]:
+    """A batch's rows. `names` remembers group lists, so that equal ones are one object."""
+    plain = (batch[name].to_pylist() for name in ("step", "signal", "statistic", "groups"))
+    groups: tuple[str, ...] = ()
+    for step, signal, statistic, text, values, estimated in zip(
+        *plain, _split(batch["values"]), _split(batch["estimated"]), strict=True
+    ):
+        if text is not None:
+            groups = names.get(text) or names.setdefault(text, tuple(json.loads(text)))
+        yield step, signal, statistic, Figures(groups, values, estimated if len(estimated) else None)
+
+
+def _encode_sketch(summary: Summary) -> bytes:
+    """Differences of neighbours are small, and their bytes compress well when sorted by significance."""
+    pair = np.zeros((2, len(summary.buckets) + 1), np.int64)
+    pair[:, 1:] = summary.buckets, summary.counts
+    steps = pair[:, 1:] - pair[:, :-1]
+    zigzag = ((steps << 1) ^ (steps >> 63)).astype("<u8").reshape(-1)
+    width = max((int(zigzag.max(initial=0)).bit_length() + 7) // 8, 1)
+    return bytes([width]) + zigzag.view(np.uint8).reshape(-1, 8)[:, :width].T.tobytes()
+
+
+def _decode_sketch(data: bytes) -> tuple[Any, Any]:
+    planes = np.frombuffer(data, np.uint8, offset=1).reshape(data[0], -1)
+    zigzag = sum(plane.astype(np.int64) << 8 * index for index, plane in enumerate(planes))
+    buckets, counts = np.cumsum(np.reshape((zigzag >> 1) ^ -(zigzag & 1), (2, -1)), axis=1)
+    return buckets.astype(np.int16), counts
+
+
+def encode_summaries(step: int, signal: str, summaries: Mapping[str, Summary]) -> Any:
+    """One batch with the summaries of one signal at one step."""
+    fields = [[getattr(each, name) for each in summaries.values()] for name in (*_FIELDS, "estimated")]
+    sketches = [_encode_sketch(each) for each in summaries.values()]
+    columns = [[step] * len(summaries), [signal] * len(summaries), list(summaries), *fields, sketches]
+    return pa.record_batch(columns, SCHEMAS["summaries"])
+
+
+def decode_summaries(batch: Any) -> dict[str, Summary]:
+    """A batch's summaries, by group."""
+    summaries = {}
+    for row in batch.to_pylist():
+        buckets, counts = _decode_sketch(row["sketch"])
+        fields = {name: row[name] for name in (*_FIELDS, "estimated")}
+        summaries[row["group"]] = Summary(**fields, buckets=buckets, counts=counts)
+    return summaries
