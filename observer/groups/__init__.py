@@ -1,0 +1,184 @@
+"""Module tree -> ordered, named groups of parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+from torch import nn
+
+from observer.groups.matching import Classes, Targets, as_classes, as_targets, target_paths, unsplit_paths
+from observer.groups.tree import Node, Tree, join
+from observer.records import TOTAL
+from observer.summary import Ints
+from observer.trouble import SetupError
+
+STRATEGIES = ("all", "block", "both")
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    members: tuple[int, ...]  # places in `Groups.parameters`
+    node: Node  # its module; for a parameter that stands alone, the module that holds it
+    attribute: str | None = None  # the name of a parameter that stands alone
+    spans: tuple[str, ...] = ()  # for a coarse group, the blocks in it
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Groups in order, over one list of parameters in which each comes once."""
+
+    root: Node
+    parameters: list[nn.Parameter]
+    groups: tuple[Group, ...]
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self.groups)
+
+    @cached_property
+    def filled(self) -> tuple[Group, ...]:
+        """The groups that have parameters. Only a target can be without."""
+        return tuple(group for group in self.groups if group.members)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(group.name for group in self.filled)
+
+    @cached_property
+    def index(self) -> tuple[Ints, Ints]:
+        """The members of all filled groups end to end, and where each group starts, for `reduceat`."""
+        flat = np.array([member for group in self.filled for member in group.members], np.int64)
+        return flat, np.cumsum([0, *(len(group.members) for group in self.filled)], dtype=np.int64)[:-1]
+
+    def module(self, group: Group) -> nn.Module:
+        """A module that holds the group's parameters and no others."""
+        if group.attribute is None:
+            return group.node.module
+        holder = nn.Module()
+        for place, parameter in enumerate(group.node.own[group.attribute]):
+            holder.register_parameter(f"{group.attribute}{place or ''}", parameter)
+        return holder
+
+    def coarsened(self, limit: int) -> Groups:
+        """At most `limit` groups beside the total: whole subtrees if there are enough, else runs of them.
+
+        Their names begin with a number, so that an alphabetical list keeps the model's order.
+        """
+        blocks = [group for group in self.filled if group.name != TOTAL]
+        if len(blocks) <= limit:
+            return self
+        finer = units = [(block.name, [block]) for block in blocks]
+        for depth in range(max(block.name.count(".") for block in blocks), 0, -1):
+            prefixes = [".".join(block.name.split(".")[:depth]) for block in blocks]
+            runs = groupby(zip(prefixes, blocks, strict=True), key=lambda pair: pair[0])
+            units = [(prefix, [block for _, block in run]) for prefix, run in runs]
+            if len(units) <= limit:
+                break
+            finer = units
+        if not limit // 4 <= len(units) <= limit:
+            size = -(-len(finer) // limit)
+            spans = (finer[start : start + size] for start in range(0, len(finer), size))
+            units = [
+                ("..".join(dict.fromkeys((span[0][0], span[-1][0]))), [block for _, own in span for block in own])
+                for span in spans
+            ]
+        coarse = [group for group in self.filled if group.name == TOTAL]
+        for number, (name, own) in enumerate(units):
+            members = tuple(dict.fromkeys(member for block in own for member in block.members))
+            coarse.append(Group(f"{number:03d} {name}", members, own[0].node, spans=tuple(block.name for block in own)))
+        return replace(self, groups=tuple(coarse))
+
+
+def is_weight(parameter: nn.Parameter, include_frozen: bool) -> bool:
+    return parameter.requires_grad or (include_frozen and (parameter.is_floating_point() or parameter.is_complex()))
+
+
+_Place = tuple[Node, str | None]
+
+
+def _blocks(node: Node, whole: set[str], seen: set[int]) -> Iterator[_Place]:
+    if id(node.module) in seen:  # a module under two paths is one block, as in `named_modules`
+        return
+    seen.add(id(node.module))
+    if node.path in whole or not node.children:
+        yield node, None
+        return
+    yield from ((node, attribute) for attribute in node.own)
+    for child in node.children:
+        yield from _blocks(child, whole, seen)
+
+
+def _outermost(node: Node, paths: set[str]) -> Iterator[_Place]:
+    if node.path in paths:
+        yield node, None
+        return
+    yield from ((node, attribute) for attribute in node.own if join(node.path, attribute) in paths)
+    for child in node.children:
+        yield from _outermost(child, paths)
+
+
+def _assemble(root: Node, places: Iterable[_Place], include_frozen: bool, *, total: bool, keep_empty: bool) -> Groups:
+    parameters: list[nn.Parameter] = []
+    position: dict[int, int] = {}
+
+    def members(held: Iterable[nn.Parameter]) -> tuple[int, ...]:
+        own = {id(parameter): parameter for parameter in held if is_weight(parameter, include_frozen)}
+        for key, parameter in own.items():
+            if position.setdefault(key, len(parameters)) == len(parameters):
+                parameters.append(parameter)
+        return tuple(position[key] for key in own)
+
+    groups = [Group(TOTAL, members(root.parameters()), root)] if total else []
+    taken = {TOTAL}
+    for node, attribute in places:
+        name = join(node.path, attribute) if attribute else node.path or node.kind
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        group = Group(name, members(node.own[attribute] if attribute else node.parameters()), node, attribute)
+        if group.members or keep_empty:
+            groups.append(group)
+    return Groups(root, parameters, tuple(groups))
+
+
+class Grouper:
+    """Makes groups, and keeps them until the model changes."""
+
+    def __init__(self) -> None:
+        self._tree: Tree | None = None
+        self._made: dict[object, Groups] = {}
+
+    def groups(
+        self, model: nn.Module, strategy: str, classes: Classes, targets: Targets, include_frozen: bool
+    ) -> Groups:
+        if strategy not in STRATEGIES:
+            raise SetupError(f"Unknown strategy {strategy!r}. Use one of: {', '.join(STRATEGIES)}.")
+        if self._tree is None or self._tree.model is not model or not self._tree.is_current():
+            self._tree, self._made = Tree(model), {}
+        root, patterns = self._tree.root, as_targets(targets)
+        kinds = () if patterns else as_classes(classes)
+        key = (patterns or strategy, kinds, include_frozen)
+        if key not in self._made:
+            if patterns:
+                matched = _outermost(root, target_paths(root, patterns))
+                made = _assemble(root, matched, include_frozen, total=False, keep_empty=True)
+            else:
+                whole = unsplit_paths(root, kinds)
+                places = () if strategy == "all" else _blocks(root, whole, set())
+                made = _assemble(root, places, include_frozen, total=strategy != "block", keep_empty=False)
+            self._made[key] = made
+        return self._made[key]
+
+
+def labels(names: Sequence[str]) -> list[str]:
+    """Shorter names for display: without the prefix that all share, or PEFT's wrappers and adapter name."""
+    paths = [name.removeprefix("base_model.model.").split(".") for name in names]
+    paths = [path[:-1] if len(path) > 1 and path[-1] == "default" else path for path in paths]
+    while len(paths) > 1 and all(len(path) > 1 and path[0] == paths[0][0] and not path[1].isdigit() for path in paths):
+        paths = [path[1:] for path in paths]
+    short = [".".join(path) for path in paths]
+    return short if len(set(short)) == len(short) else list(names)

@@ -1,0 +1,105 @@
+"""A model's module tree as its author wrote it: without wrappers, and with parametrisations folded in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+# Where each wrapper type is defined, and the child that it wraps. A type that was never imported is not in use.
+COMPILED = ("torch._dynamo.eval_frame", "OptimizedModule")
+FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
+_WRAPPERS = {
+    COMPILED: "_orig_mod",
+    FSDP1: "_fsdp_wrapped_module",
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): "_checkpoint_wrapped_module",
+}
+_FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
+
+
+def is_a(value: object, where: tuple[str, str]) -> bool:
+    """`isinstance` for a type given by its module and name, without importing it."""
+    return isinstance(value, getattr(sys.modules.get(where[0]), where[1], ()))
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One module at one path."""
+
+    path: str
+    module: nn.Module
+    # Its own tensors by attribute. A parametrised attribute has all the parameters behind it.
+    own: dict[str, list[nn.Parameter]]
+    children: tuple[Node, ...]
+    compiled: bool  # it runs inside a region of torch.compile
+
+    @property
+    def kind(self) -> str:
+        """The name of its class, before FSDP or a parametrisation renamed it."""
+        made = type(self.module)
+        if parametrize.is_parametrized(self.module):
+            made = made.__bases__[0]
+        if is_a(self.module, _FSDP2) and len(made.__bases__) == 2:
+            made = made.__bases__[1]
+        return getattr(self.module, "original_name", made.__name__) if is_a(self.module, _SCRIPTED) else made.__name__
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Its parameters and its children's; a tied one may come twice."""
+        return (parameter for node in self.walk() for own in node.own.values() for parameter in own)
+
+
+_SCRIPTED = ("torch.jit", "ScriptModule")
+
+
+def _build(module: nn.Module, path: str, compiled: bool, above: frozenset[int]) -> Node:
+    compiled = compiled or is_a(module, COMPILED) or getattr(module, "_compiled_call_impl", None) is not None
+    for where, child in _WRAPPERS.items():
+        if is_a(module, where):
+            return _build(getattr(module, child), path, compiled, above)
+    own = {name: [parameter] for name, parameter in module._parameters.items() if parameter is not None}
+    below = {name: child for name, child in module._modules.items() if child is not None}
+    if parametrize.is_parametrized(module):
+        own |= {name: list(each.parameters()) for name, each in below.pop("parametrizations").named_children()}
+    above |= {id(module)}
+    children = (
+        _build(child, join(path, name), compiled, above) for name, child in below.items() if id(child) not in above
+    )
+    return Node(path, module, own, tuple(children), compiled)
+
+
+class Tree:
+    """The tree of a model at one moment."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.root = _build(model, "", False, frozenset())
+        self._modules = list(model.modules())
+        self._parameters = list(model.parameters())  # held, so that no new one can take an old one's id
+        self._fingerprint = self._take_fingerprint()
+
+    def _take_fingerprint(self) -> tuple[object, ...]:
+        tables = [table for module in self._modules for table in (module._modules, module._parameters) if table]
+        return (
+            list(chain.from_iterable([table.keys() for table in tables])),
+            list(map(id, chain.from_iterable([table.values() for table in tables]))),
+            [parameter.requires_grad for parameter in self._parameters],
+        )
+
+    def is_current(self) -> bool:
+        """Whether no module or parameter was added, removed, replaced, frozen or unfrozen since."""
+        return self._take_fingerprint() == self._fingerprint

@@ -1,0 +1,1 @@
+"""What to look at: parameters, updates, the optimizer, activations and the dataset."""

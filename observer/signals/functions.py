@@ -1,0 +1,67 @@
+"""The built-in functions of a module, and the small results that the reading calls share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import nn
+
+from observer.measure.meter import Meter, Tensors, holds_data
+from observer.measure.portable import combine_norms
+from observer.measure.transfer import Transfer
+from observer.trouble import SetupError, Trouble
+
+
+def check_norm_type(norm_type: float | str) -> float:
+    """The p of a p-norm, from a positive number, `math.inf` or "inf"."""
+    try:
+        p = float(norm_type)
+    except (TypeError, ValueError):
+        p = 0.0
+    if not p > 0:
+        raise SetupError(f"norm_type must be a positive number or inf, and is {norm_type!r}.")
+    return p
+
+
+def as_result(value: float, sources: Iterable[torch.Tensor | None]) -> torch.Tensor:
+    """A 0-d CPU tensor: float64 if one of the tensors behind it is, else float32."""
+    wide = any(each is not None and each.dtype in (torch.float64, torch.complex128) for each in sources)
+    return torch.tensor(value, dtype=torch.float64, device="cpu").to(torch.float64 if wide else torch.float32)
+
+
+def total_norm(tensors: Tensors, p: float = 2.0) -> torch.Tensor | None:
+    """The p-norm of all the values of some tensors; None if none holds data."""
+    measured = Meter(Trouble(strict=True)).norms(tensors, Transfer(), p)()
+    if not (measured.sizes >= 0).any():
+        return None
+    return as_result(float(combine_norms(measured.values, np.zeros(1, np.int64), p)[0]), tensors)
+
+
+def cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _weights(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if each.requires_grad and holds_data(each)]
+
+
+def weight_norm_fn(module: nn.Module) -> torch.Tensor | None:
+    """The L2 norm of a module's trainable weights; None if it has none."""
+    return total_norm(_weights(module))
+
+
+def gradient_norm_fn(module: nn.Module) -> torch.Tensor | None:
+    """The L2 norm of a module's gradients, as they are stored; None if it has none."""
+    return total_norm([each.grad for each in _weights(module)])
+
+
+def weights_fn(module: nn.Module) -> list[torch.Tensor]:
+    """Detached CPU copies of a module's trainable weights."""
+    return [cpu_copy(each) for each in _weights(module)]
+
+
+def gradients_fn(module: nn.Module) -> list[torch.Tensor]:
+    """Detached CPU copies of a module's gradients, as they are stored."""
+    return [cpu_copy(each.grad) for each in _weights(module) if each.grad is not None]

@@ -1,0 +1,133 @@
+"""The optimizer's side of a step: learning rates, its state, and two signals of Adam-like methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from observer.measure import portable
+from observer.measure.meter import ABSENT, Meter, holds_data
+from observer.measure.transfer import Later, Transfer
+from observer.signals.readings import Reading, read
+
+_SIGNALS = ("weight", "gradient", "update", "activation", "activation_gradient")
+
+
+def learning_rates(
+    optimizers: Sequence[Optimizer], only: Optimizer | None, transfer: Transfer
+) -> dict[str, Later[float]]:
+    """`lr/0`, `lr/1` ..., counted through all the optimizers; with `only`, just those of that one."""
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    return {
+        f"lr/{number}": transfer.number(group["lr"])
+        for number, (optimizer, group) in enumerate(groups)
+        if group.get("lr") is not None and only in (None, optimizer)
+    }
+
+
+def _states(
+    optimizers: Sequence[Optimizer], parameters: Sequence[nn.Parameter]
+) -> Iterator[tuple[int, dict[str, Any], dict[str, Any]]]:
+    """The place, parameter group and state of each parameter that has state."""
+    place = {id(parameter): index for index, parameter in enumerate(parameters)}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) in place and (state := optimizer.state.get(parameter)):
+                    yield place[id(parameter)], group, state
+
+
+def read_state(
+    meter: Meter,
+    optimizers: Sequence[Optimizer],
+    parameters: Sequence[nn.Parameter],
+    transfer: Transfer,
+    names: Sequence[str] | None = None,
+) -> dict[str, Later[Reading]]:
+    """Summaries of the floating-point state by its own names, or of just those in `names`.
+
+    LBFGS keeps vectors for the whole model under its first parameter; those count towards the total alone.
+    Counters are left out, and so is quantised state, whose codes are not its values.
+    """
+    found: dict[str, list[torch.Tensor | None]] = {}
+    model_wide = set()
+    for index, _, state in _states(optimizers, parameters):
+        for name, value in state.items():
+            if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
+                continue
+            if (
+                name == "step"
+                or (value.dim() == 0 and parameters[index].dim() > 0)
+                or name.startswith(("qmap", "absmax"))
+            ):
+                continue
+            name = f"optimizer_{name}" if name in _SIGNALS else name
+            found.setdefault(name, [None] * len(parameters))[index] = value
+            if value.numel() > parameters[index].numel():
+                model_wide.add(name)
+    readings = {
+        name: read(meter, own, transfer, full=True) for name, own in found.items() if names is None or name in names
+    }
+    return {name: partial(_total_only, later) if name in model_wide else later for name, later in readings.items()}
+
+
+def _total_only(later: Later[Reading]) -> Reading:
+    return replace(later(), total_only=True)
+
+
+@torch.no_grad()
+def read_adam(
+    meter: Meter, optimizers: Sequence[Optimizer], parameters: Sequence[nn.Parameter], transfer: Transfer
+) -> Later[dict[str, Reading]] | None:
+    """Just after a step, readings whose RMS over a group is an Adam signal; None if no optimizer is like Adam.
+
+    `adam_rms` is that of g / sqrt(max(v, eps^2)), with v bias-corrected, and `rms_over_eps` that of g / eps.
+    Both take the gradient that the optimizer saw.
+    """
+    gradients: list[torch.Tensor | None] = [None] * len(parameters)
+    ratios: list[torch.Tensor | None] = [None] * len(parameters)
+    epsilons = np.full(len(parameters), np.nan)
+    for index, group, state in _states(optimizers, parameters):
+        gradient, second, eps = parameters[index].grad, state.get("exp_avg_sq"), group.get("eps")
+        if gradient is None or second is None or "betas" not in group or "step" not in state:
+            continue
+        readable = gradient.layout == torch.strided and gradient.is_floating_point() and holds_data(gradient)
+        if (
+            readable
+            and second.shape == gradient.shape
+            and second.is_floating_point()
+            and isinstance(eps, float)
+            and eps > 0
+        ):
+            gradients[index], epsilons[index] = gradient, eps
+            ratios[index] = _ratio_norms(gradient, second, 1 - group["betas"][1] ** state["step"], eps)
+    if np.isnan(epsilons).all():
+        return None
+    plain, corrected = meter.norms(gradients, transfer), meter.norms(ratios, transfer)
+
+    def finish() -> dict[str, Reading]:
+        sizes = np.where(np.isnan(epsilons), ABSENT, (measured := plain()).sizes)
+        return {
+            "adam_rms": Reading(corrected().values, sizes),
+            "rms_over_eps": Reading(measured.values / np.nan_to_num(epsilons, nan=1.0), sizes),
+        }
+
+    return finish
+
+
+def _ratio_norms(gradient: torch.Tensor, second: torch.Tensor, correction: Any, eps: float) -> torch.Tensor:
+    """The norm of g / sqrt(max(v / correction, eps^2)) for each chunk of a tensor."""
+    dtype = portable.working_dtype(gradient)
+    chunks = list(zip(portable.split(gradient), portable.split(second), strict=True))
+    squares = torch.zeros(len(chunks), dtype=dtype, device=gradient.device)
+    for square, (g, v) in zip(squares, chunks, strict=True):
+        work = v.to(dtype).div(correction).sqrt_().clamp_(min=eps)
+        torch.sum(torch.div(g, work, out=work).square_().reshape(-1), 0, out=square)
+    return squares.sqrt_()

@@ -1,0 +1,39 @@
+import os
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Every test works in a folder of its own, from the same seed."""
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def wandb_run(tmp_path):
+    """A real offline run. `tests.support.wandb_log.history` finishes it and reads it back."""
+    import wandb
+
+    run = wandb.init(dir=tmp_path, settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True))
+    yield run
+    run.finish()
+
+
+@pytest.fixture(params=["numba", "portable"])
+def each_path(request, monkeypatch):
+    """Runs a test on both ways of reading CPU tensors."""
+    monkeypatch.setenv("OBSERVER_KERNELS", request.param)
+    return request.param
