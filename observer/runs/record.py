@@ -136,8 +136,8 @@ class _Replay:
         self.alerts = [alert for alert in self.alerts if alert.step < step]
 
 
-def read_record(directory: Path) -> Run:
-    """The run in a record's directory. No sketch is read until it is asked for."""
+def read_record(directory: Path, name: str = "") -> Run:
+    """The run in a record's directory, called `name` if it has none. No sketch is read until it is asked for."""
     replay, numbers = _Replay(directory.resolve()), storage.segments(directory)
     if not numbers:
         raise RunError(f"{directory} holds no record.")
@@ -153,7 +153,7 @@ def read_record(directory: Path) -> Run:
             _read_summaries, batches, f"{signal} summaries of step {step}", replay.problems
         )
     return Run(
-        replay.header.get("name") or replay.directory.name,
+        replay.header.get("name") or name or replay.directory.name,
         str(directory),
         {key: rows for key, rows in replay.figures.items() if rows},
         dict(summaries),

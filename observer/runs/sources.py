@@ -17,5 +17,6 @@ def load(source: str | os.PathLike[str] | Run) -> Run:
     path = Path(source).expanduser()
     for directory in (path, path / "observer", path / "files" / "observer"):
         if storage.segments(directory):
-            return read_record(directory)
+            home = directory.resolve().parent
+            return read_record(directory, home.parent.name.rpartition("-")[2] if home.name == "files" else "")
     raise RunError(f"{path} holds no record." if path.exists() else f"{path} does not exist.")

@@ -1,0 +1,80 @@
+"""How far apart two distributions are, from their summaries alone."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from observer.summary import Floats, Ints, Summary, bucket_bounds
+
+MOMENT_ERROR = 1e-6  # of a summary's mean and spread, relative to its RMS
+
+
+def _on_grid(buckets: Ints, counts: Ints, grid: Ints) -> Floats:
+    return np.bincount(np.searchsorted(grid, buckets), counts, len(grid)).astype(np.float64)
+
+
+def _at_least(a: Summary, b: Summary) -> float:
+    """What the extremes and the moments prove about the distance, however narrow the distributions."""
+    if a.finite < a.count or b.finite < b.count or a.estimated or b.estimated:
+        return 0.0
+    if a.max < b.min or b.max < a.min:
+        return 1.0
+    # Cantelli's inequality, for both runs, at the point that is equally many deviations from both means.
+    slack = MOMENT_ERROR * (a.rms + b.rms)
+    gap, width = abs(a.mean - b.mean) - slack, a.spread + b.spread + slack
+    return 1 - 2 / (1 + (gap / width) ** 2) if gap > width > 0 else 0.0
+
+
+def ks_bounds(a: Summary, b: Summary) -> tuple[float, float]:
+    """The least and the most that the Kolmogorov-Smirnov distance of the values behind two summaries can be.
+
+    The two distribution functions are known exactly at each bucket edge and on both sides of zero. Within a
+    bucket they can part by at most the smaller of their two shares of it, which is all that separates the bounds.
+    Values that are not finite count as one value above all others.
+    """
+    if not a.count or not b.count:
+        return math.nan, math.nan
+    grid = np.union1d(np.append(a.buckets, 0), b.buckets).astype(np.int64)
+    own, other = (_on_grid(each.buckets.astype(np.int64), each.counts, grid) for each in (a, b))
+    after = np.cumsum(own) / a.count - np.cumsum(other) / b.count
+    before = np.append(0.0, after[:-1])
+    rise, fall = own / a.count, other / b.count
+    # Exact zeros are one value, so the two runs pass them together. Only the rest of their bucket is unordered.
+    zero = int(np.searchsorted(grid, 0))
+    together = min(a.zeros / a.count, b.zeros / b.count)
+    rise[zero] -= together
+    fall[zero] -= together
+    least = max(float(np.abs(after).max()), _at_least(a, b))
+    if a.min == a.max == b.min == b.max:
+        return least, least
+    most = float(np.maximum(before + rise, fall - before).max())
+    return least, min(max(least, most), 1.0)
+
+
+def log_wasserstein(a: Summary, b: Summary) -> float:
+    """The Wasserstein-1 distance between the log2 magnitudes of the finite non-zero values, within 0.045.
+
+    It is 1 if one run's values are twice the other's, and NaN if only one run has such values.
+    """
+    sides = [(np.abs(each.buckets.astype(np.int64)), each.counts) for each in (a, b)]
+    sides = [(buckets[buckets > 0], counts[buckets > 0]) for buckets, counts in sides]
+    if not all(counts.sum() for _, counts in sides):
+        return math.nan if any(counts.sum() for _, counts in sides) else 0.0
+    grid = np.union1d(sides[0][0], sides[1][0])
+    own, other = (np.cumsum(_on_grid(buckets, counts, grid)) / counts.sum() for buckets, counts in sides)
+    low, high = bucket_bounds(grid)
+    return float(np.abs(own - other)[:-1] @ np.diff(np.log2(low * high) / 2))
+
+
+def rms_ratio(baseline: Summary, other: Summary) -> float:
+    """The other's RMS over the baseline's; 1 if both are zero."""
+    if baseline.rms == 0:
+        return 1.0 if other.rms == 0 else other.rms * math.inf
+    return other.rms / baseline.rms
+
+
+def zero_share(summary: Summary) -> float:
+    """The share of the values that are exactly zero."""
+    return summary.zeros / summary.count if summary.count else math.nan

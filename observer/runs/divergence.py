@@ -1,0 +1,82 @@
+"""Where two runs first part, from their per-step norms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from observer.records import TOTAL
+from observer.runs.run import Run, Table
+from observer.summary import Floats, Ints
+
+TOLERANCE = 1e-3
+SIGNALS = ("weight", "gradient", "update")  # within a step, each is a cause of the next
+CHUNK = 2048  # steps compared at once
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first step at which a norm of a run is not the baseline's."""
+
+    step: int
+    group: str  # the block that differs most there
+    run: str
+    signal: str
+    baseline_norm: float | None  # None if the block had no gradient
+    norm: float | None
+
+
+def _relative_gap(a: Floats, b: Floats) -> Floats:
+    """|a - b| / max(a, b). Two non-finite norms are alike, and one alone outranks any finite gap."""
+    with np.errstate(invalid="ignore"):
+        gap = np.nan_to_num(np.abs(a - b) / np.maximum(a, b), nan=0.0)
+    return np.where(np.isfinite(a) == np.isfinite(b), gap, 2.0)
+
+
+def _clipped(run: Run, steps: Ints) -> NDArray[np.bool_]:
+    flags = run.scalar("after_clipping") if "after_clipping" in run.scalars else {}
+    return np.isin(steps, [step for step, flag in flags.items() if flag])
+
+
+def _shared_blocks(a: Table, b: Table) -> list[str]:
+    others = set(b.groups)
+    shared = [group for group in a.groups if group in others]
+    return [group for group in shared if group != TOTAL] or shared
+
+
+def _first(baseline: Run, run: Run, name: str, signal: str, tolerance: float) -> tuple[bool, Divergence | None]:
+    """Whether any norm of a signal could be compared, and the first that differs."""
+    if not all("norm" in each.signals.get(signal, ()) for each in (baseline, run)):
+        return False, None
+    a, b = baseline.table(signal, "norm"), run.table(signal, "norm")
+    steps, rows_a, rows_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
+    if signal == "gradient":
+        alike = _clipped(baseline, steps) == _clipped(run, steps)
+        steps, rows_a, rows_b = steps[alike], rows_a[alike], rows_b[alike]
+    groups = _shared_blocks(a, b)
+    columns_a, columns_b = ([table.groups.index(group) for group in groups] for table in (a, b))
+    whole = bool(baseline.blocks and run.blocks)  # both are records, which leave nothing out
+    compared = False
+    for start in range(0, len(steps) if groups else 0, CHUNK):
+        at_a = np.ix_(rows_a[start : start + CHUNK], columns_a)
+        at_b = np.ix_(rows_b[start : start + CHUNK], columns_b)
+        # Two records sample the same places of an update. Any other estimate would differ by its own error.
+        usable = a.estimated[at_a] == b.estimated[at_b] if whole else ~(a.estimated[at_a] | b.estimated[at_b])
+        usable &= a.present[at_a] & b.present[at_b]
+        gap = np.where(usable, _relative_gap(a.values[at_a], b.values[at_b]), 0.0)
+        if whole and signal == "gradient":
+            gap[a.present[at_a] != b.present[at_b]] = 1.0
+        compared |= bool(usable.any())
+        if len(beyond := np.flatnonzero(gap.max(axis=1) > tolerance)):
+            cell = beyond[0], gap[beyond[0]].argmax()
+            norms = [float(t.values[at][cell]) if t.present[at][cell] else None for t, at in ((a, at_a), (b, at_b))]
+            return True, Divergence(int(steps[start + cell[0]]), groups[cell[1]], name, signal, *norms)
+    return compared, None
+
+
+def find_divergence(baseline: Run, run: Run, name: str, tolerance: float) -> tuple[bool, list[Divergence]]:
+    """Whether the runs have norms to compare, and the first divergence of each signal that has one."""
+    results = [_first(baseline, run, name, signal, tolerance) for signal in SIGNALS]
+    return any(compared for compared, _ in results), [found for _, found in results if found]
