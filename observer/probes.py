@@ -1,0 +1,282 @@
+"""One-batch checks and small monitors, which need no Observer and no W&B run.
+
+A probe runs one forward and one backward pass, and leaves gradients, each module's mode, buffers and the
+random generators as it found them, also when the model raises.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.rnn import PackedSequence
+
+from observer.groups.tree import Tree
+from observer.measure.meter import Meter, as_tensors, holds_data
+from observer.measure.transfer import Transfer
+from observer.signals.dataset import kept_rng
+from observer.signals.functions import check_norm_type, total_norm
+from observer.signals.trial import gradients_of, kept_modules, training_pass
+from observer.summary import pool_moments
+from observer.trouble import SetupError, Trouble
+
+VANISHING = 1e-7  # a mean norm under this
+EXPLODING = 100.0  # a largest norm over this
+
+Device = torch.device | str | int | None
+
+
+def compute_gradient_norms(
+    model: nn.Module, batch: Any, criterion: Callable[[Any, Any], torch.Tensor] | None, device: Device
+) -> dict[str, float]:
+    """The L2 norm of one batch's gradient, in training mode, for each parameter that gets one.
+
+    A batch is `(inputs, targets)`, a dict with `input` and `target`, or bare inputs. The loss is
+    `criterion(model(inputs), targets)`, and without targets the sum of the output. The batch is moved to
+    `device` (None: the model's); the model stays where it is.
+    """
+    _check_module("model", model)
+    inputs, targets = _split(batch)
+    if targets is not None and not callable(criterion):
+        raise SetupError(f"The batch has targets, so `criterion` must be a loss function, and is {criterion!r}.")
+    place = _device_of(model) if device is None else torch.device(device)
+
+    def loss(model: nn.Module) -> Any:
+        output = model(_copied(inputs, place))
+        return _sum_of(output) if targets is None or criterion is None else criterion(output, _copied(targets, place))
+
+    return _probe(model, loss, [criterion] if isinstance(criterion, nn.Module) else [])
+
+
+def compute_gradient_norm_stats(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Gradient norms of `model(**inputs)` in training mode, with a verdict. Only tensor entries are passed.
+
+    The loss is the output's `loss`, else the sum of its `logits`, of its item 0, or of the output itself.
+    Gives `layer_norms`, `mean_norm`, `max_norm`, `has_nan` (NaN or inf), `vanishing` (mean < 1e-7) and
+    `exploding` (max > 100). If the model raises, they are empty or zero, `has_nan` is true, and `error` says why.
+    """
+    _check_module("model", model)
+    if not isinstance(inputs, Mapping):
+        raise SetupError(f"`inputs` must be a dict of the model's arguments, and is a {type(inputs).__name__}.")
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+
+    def loss(model: nn.Module) -> Any:
+        output = model(**_copied(tensors, _device_of(model)))
+        own = _field(output, "loss")
+        return _sum_of(output) if own is None else own.mean()  # DataParallel gives one loss for each device
+
+    try:
+        norms = _probe(model, loss, [])
+    except SetupError:
+        raise
+    except Exception as error:
+        nothing = {"layer_norms": {}, "mean_norm": 0.0, "max_norm": 0.0, "has_nan": True}
+        return nothing | {"vanishing": False, "exploding": False, "error": str(error) or type(error).__name__}
+    values = np.array(list(norms.values()))
+    mean, largest = float((values / len(values)).sum()), float(values.max())
+    return {
+        "layer_norms": norms,
+        "mean_norm": mean,
+        "max_norm": largest,
+        "has_nan": not np.isfinite(values).all(),
+        "vanishing": mean < VANISHING,
+        "exploding": largest > EXPLODING,
+    }
+
+
+def grad_norm(parameters: torch.Tensor | Iterable[torch.Tensor], norm_type: float | str = 2.0) -> torch.Tensor | None:
+    """The p-norm of all the gradients, as they are stored, as a 0-d CPU tensor; None if there are none.
+
+    A parameter that is listed twice counts once.
+    """
+    p = check_norm_type(norm_type)
+    if isinstance(parameters, nn.Module):
+        parameters = parameters.parameters()
+    distinct = {id(each): each for each in as_tensors(parameters) if each is not None}
+    return total_norm([each.grad for each in distinct.values()], p)
+
+
+@dataclass(frozen=True)
+class RunningNorm:
+    """Statistics of a series of norms. `var` is over n.
+
+    A norm that is not finite makes `mean` and `var` NaN; `min` and `max` describe the finite ones.
+    """
+
+    count: int = 0
+    mean: float = math.nan
+    var: float = math.nan
+    min: float = math.nan
+    max: float = math.nan
+
+    def _with(self, norm: float) -> RunningNorm:
+        if not math.isfinite(norm):
+            return RunningNorm(self.count + 1, math.nan, math.nan, self.min, self.max)
+        mean, spread = norm, 0.0
+        if self.count:
+            mean, spread = pool_moments([(self.count, self.mean, math.sqrt(self.var)), (1, norm, 0.0)])
+        low, high = float(np.fmin(self.min, norm)), float(np.fmax(self.max, norm))
+        return RunningNorm(self.count + 1, mean, spread * spread, low, high)
+
+
+class ParameterNorm:
+    """Records the L2 norms of the attributes `attrs` of modules, or with `normalize` their RMS.
+
+    Keeps every norm in a list, or with `inplace` only a `RunningNorm`.
+    """
+
+    def __init__(self, attrs: Iterable[str], normalize: bool, inplace: bool) -> None:
+        self.attrs_ = [attrs] if isinstance(attrs, str) else list(attrs)
+        if not self.attrs_ or not all(isinstance(attr, str) for attr in self.attrs_):
+            raise SetupError(f"`attrs` must name attributes, such as ['weight', 'bias'], and is {self.attrs_!r}.")
+        self._normalize, self._inplace = normalize, inplace
+        self._recorded: dict[str, dict[str, Any]] = {}
+
+    def process_module(self, name: str, module: nn.Module) -> None:
+        """Record each attribute that the module has and that holds data, under `name`."""
+        _check_module("module", module)
+        norms = {}
+        for attr in self.attrs_:
+            with ExitStack() as stack:
+                stack.enter_context(torch.no_grad())
+                if parametrize.is_parametrized(module, attr):  # reading a spectral norm advances its iteration
+                    stack.enter_context(kept_rng())
+                    stack.enter_context(kept_modules([module]))
+                tensor = getattr(module, attr, None)
+            # Recurrent layers keep a flag in `bias`, which is no more a tensor than None is.
+            if isinstance(tensor, torch.Tensor) and holds_data(tensor):
+                (norm,) = _norms([tensor])
+                norms[attr] = norm / math.sqrt(max(tensor.numel(), 1)) if self._normalize else norm
+        own = self._recorded.setdefault(name, {})
+        for attr, norm in norms.items():
+            if self._inplace:
+                own[attr] = own.get(attr, RunningNorm())._with(norm)
+            else:
+                own.setdefault(attr, []).append(norm)
+
+    @property
+    def value(self) -> OrderedDict[str, dict[str, Any]]:
+        """A copy of what was recorded, by module and attribute, in the order of first appearance."""
+        return OrderedDict(
+            (name, {attr: copy.copy(series) for attr, series in own.items()}) for name, own in self._recorded.items()
+        )
+
+    def reset(self) -> None:
+        """Forget what was recorded."""
+        self._recorded = {}
+
+    def __repr__(self) -> str:
+        return f"ParameterNorm({self.attrs_}, normalize={self._normalize}, inplace={self._inplace})"
+
+
+def _check_module(name: str, value: object) -> None:
+    if not isinstance(value, nn.Module):
+        raise SetupError(f"`{name}` must be a torch.nn.Module, and is a {type(value).__name__}.")
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    """A batch's inputs and its targets, which may be None."""
+    if isinstance(batch, Mapping):
+        if "input" not in batch:
+            raise SetupError(
+                f"A dict batch needs the keys 'input' and 'target', and has {list(batch)}. "
+                "For a model that takes keywords, use compute_gradient_norm_stats(model, batch)."
+            )
+        return batch["input"], batch.get("target")
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
+        if len(batch) not in (1, 2):
+            raise SetupError(f"The batch has {len(batch)} items. Pass (inputs, targets), or the inputs alone.")
+        return batch[0], batch[1] if len(batch) == 2 else None
+    return batch, None
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    """Where a model takes its inputs: with its first parameter, passing over offloaded ones."""
+    devices = (each.device for each in chain(model.parameters(), model.buffers()) if not each.is_meta)
+    return next(devices, torch.device("cpu"))
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    """With each tensor copied to a device and cut from its graph, so that the pass cannot touch the original."""
+    if isinstance(value, torch.Tensor):
+        own = value.detach().to(device, copy=True)
+        # Reentrant checkpointing gives gradients only if an input needs one. A leaf would refuse in-place work.
+        return own.requires_grad_().clone() if value.requires_grad else own
+    if isinstance(value, PackedSequence):  # its lengths stay on the CPU
+        return value._replace(data=_copied(value.data, value.data.device)).to(device=device)
+    if isinstance(value, Mapping):
+        return {key: _copied(item, device) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [_copied(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return copy.copy(value).to(device) if hasattr(value, "to") else value
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _sum_of(output: Any) -> torch.Tensor:
+    if isinstance(output, torch.Tensor):
+        return output.sum()
+    if (logits := _field(output, "logits")) is not None:
+        return _sum_of(logits)
+    items = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else ()
+    if (first := next((item for item in items if item is not None), None)) is None:
+        raise TypeError(f"The model returned a {type(output).__name__} without a loss, logits or a first tensor.")
+    return _sum_of(first)
+
+
+def _named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """As `model.named_parameters()`, but without the names of wrappers."""
+    seen = set()
+    for node in Tree(model).root.walk():
+        own = list(node.module.named_parameters(node.path, recurse=False))
+        if parametrize.is_parametrized(node.module):
+            prefix = f"{node.path}.parametrizations".removeprefix(".")
+            own += node.module.get_submodule("parametrizations").named_parameters(prefix)
+        for name, parameter in own:
+            if id(parameter) not in seen:
+                seen.add(id(parameter))
+                yield name, parameter
+
+
+def _norms(tensors: Sequence[torch.Tensor]) -> list[float]:
+    return [float(norm) for norm in Meter(Trouble(strict=True)).norms(tensors, Transfer())().values]
+
+
+@contextmanager
+def _ready(model: nn.Module, others: list[nn.Module]) -> Iterator[nn.Module]:
+    """The model, set up for a pass. A lazy one would stay initialised, so a copy stands in for it."""
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        with torch.inference_mode(False):
+            # deepcopy knows lazy parameters, but not lazy buffers.
+            lazy: list[Any] = [each for each in model.buffers() if nn.parameter.is_lazy(each)]
+            memo = {id(each): type(each)(device=each.device, dtype=each.dtype) for each in lazy}
+            model = copy.deepcopy(model, memo)
+    with training_pass(model, others) as callable_model:
+        yield callable_model
+
+
+def _probe(model: nn.Module, loss_of: Callable[[nn.Module], Any], others: list[nn.Module]) -> dict[str, float]:
+    with _ready(model, others) as model:
+        loss = loss_of(model)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"type {type(loss).__name__}"
+            raise ValueError(f"The loss must be a tensor of one value, and has {found}.")
+        trainable = {name: each for name, each in _named_parameters(model) if each.requires_grad}
+        gradients = gradients_of(loss, list(trainable.values()), others)
+    found_by_name = {name: each for name, each in zip(trainable, gradients, strict=True) if each is not None}
+    if not found_by_name:
+        raise ValueError("The loss depends on no trainable parameter: they are frozen, or the output is detached.")
+    return dict(zip(found_by_name, _norms(list(found_by_name.values())), strict=True))

@@ -1,0 +1,122 @@
+"""A forward and backward pass that leaves no trace on the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+
+from observer.signals.activations import _Hook
+from observer.signals.dataset import kept_rng
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(content)
+
+
+@contextmanager
+def kept_modules(roots: Sequence[nn.Module]) -> Iterator[None]:
+    """Put the modules' buffers and attributes back afterwards.
+
+    The block works on copies of the buffers, so a graph that saved the originals stays valid. Attributes go
+    back with them, because the two often belong together, as a cache and its length do.
+    """
+    copies: dict[int, torch.Tensor] = {}
+    with ExitStack() as stack:
+        for module in {id(each): each for root in roots for each in root.modules()}.values():
+            state = vars(module)
+            for table in (state, *map(state.get, (*_TABLES, "_non_persistent_buffers_set"))):
+                if isinstance(table, dict | set):
+                    stack.callback(_refill, table, table.copy())  # type: ignore[arg-type]
+            for value in state.values():
+                if isinstance(value, torch.Generator):
+                    stack.callback(value.set_state, value.get_state())
+            for name, buffer in list(module._buffers.items()):
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    if id(buffer) not in copies:
+                        copies[id(buffer)] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
+                    stack.callback(module._buffers.__setitem__, name, buffer)  # a scripted module's table is no dict
+                    module._buffers[name] = copies[id(buffer)]
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                stack.callback(module.weight.data.copy_, module.weight.detach().clone())  # looking up rescales rows
+            # An Observer that waits for a step's activations must not take these for them.
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = state.get(name, {})
+                if any(isinstance(hook, _Hook) for hook in hooks.values()):
+                    state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not isinstance(hook, _Hook))
+        yield
+
+
+@contextmanager
+def _in_training_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.train()
+        yield
+    finally:
+        # Through `train`, where some layers merge or split weights; then directly, for those that it misses.
+        for module, mode in modes:
+            if module.training != mode:
+                module.train(mode)
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def training_pass(model: nn.Module, others: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    """Training mode with gradients on, and everything put back afterwards. Gives the module to call.
+
+    `others`, such as a criterion, keep their mode.
+    """
+    if isinstance(model, nn.parallel.DistributedDataParallel):  # its forward pass would wait for the other ranks
+        model = model.module
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(kept_rng())
+        # Autocast's cached copies of the weights belong to the caller's graph, or to none.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(_in_training_mode(model))
+        stack.enter_context(kept_modules([model, *others]))
+        yield model
+
+
+def _graph(loss: torch.Tensor) -> set[Any]:
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return nodes
+
+
+def gradients_of(
+    loss: torch.Tensor, parameters: Sequence[nn.Parameter], others: Sequence[nn.Module]
+) -> Sequence[torch.Tensor | None]:
+    """The loss's gradient for each parameter, or None. No `.grad` changes, and no optimizer steps from a hook."""
+    if not loss.requires_grad or not parameters:
+        return [None] * len(parameters)
+    nodes = _graph(loss)
+    if not any(isinstance(node, BackwardCFunction) for node in nodes):
+        return torch.autograd.grad(loss, parameters, allow_unused=True)
+    # A custom function may run a backward pass of its own, as reentrant checkpointing does. That one can only
+    # accumulate into `.grad`, so the present gradients step aside.
+    leaves = [*parameters, *(node.variable for node in nodes if hasattr(node, "variable"))]
+    leaves += [each for other in others for each in other.parameters()]
+    with ExitStack() as stack:
+        for leaf in {id(each): each for each in leaves}.values():
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+            if hooks := leaf._post_accumulate_grad_hooks:
+                stack.callback(hooks.update, hooks.copy())
+                hooks.clear()
+        loss.backward()
+        return [each.grad for each in parameters]
