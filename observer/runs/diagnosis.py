@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 
-from observer.health import Monitor, Thresholds
+from observer.health import Monitor, Thresholds, explain
 from observer.records import Alert
 from observer.runs.run import Run
 from observer.runs.sources import load
 
 
 def diagnose(run: Run | str | os.PathLike[str], *, thresholds: Thresholds | None = None) -> list[Alert]:
-    """What went wrong in a run, or in anything that `load` takes: the likeliest cause first; empty if healthy."""
+    """What went wrong in a run, or in anything that `load` takes; empty for a healthy run.
+
+    The likeliest cause comes first, and the findings that a cause explains are its `consequences`.
+    """
     monitor = Monitor(thresholds)
-    return [alert for record in load(run).records() for alert in monitor.update(record)]
+    findings = [finding for record in load(run).records() for finding in monitor.examine(record)]
+    return explain([*findings, *monitor.finish()], monitor.thresholds.window)

@@ -1,0 +1,203 @@
+"""Trains healthy runs and runs with a planted fault, and scores `diagnose` on their records.
+
+python scripts/benchmark_diagnosis.py           # the seeds that the documentation reports
+python scripts/benchmark_diagnosis.py --cost    # only the time that the rules take
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from diagnosis_cases import DIVERGENCES, FAULTS, HEALTHY, Case, cases, train
+from timing import machine, print_table, verdict
+
+from observer.health import Monitor
+from observer.records import TOTAL, Alert, Block, Figures, StepRecord
+from observer.runs.diagnosis import diagnose
+from observer.runs.run import Run
+from observer.runs.sources import load
+
+REPORTED_SEEDS = [10, 11, 12]  # the rules were tuned on seeds below 10
+HELD_OUT = ("cnn", "llama", "distilgpt2")
+SIMPLE_FACTOR = 5.0
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    layer: str
+    findings: list[Alert]
+    loss_shows: int | None
+    simple: tuple[int, str] | None  # when the simple rule fires, and the block that it names
+
+    @property
+    def is_right(self) -> bool:
+        return not self.findings if self.case.recipe in HEALTHY else self.first_group == self.layer
+
+    @property
+    def first_group(self) -> str | None:
+        return self.findings[0].group if self.findings else None
+
+
+def loss_shows(run: Run, onset: int) -> int | None:
+    """The first step at which the loss is not finite, or a fifth above its highest in the 10 steps before the fault."""
+    loss = run.scalar("loss")
+    limit = 1.2 * max(loss[step] for step in range(onset - 10, onset))
+    return next((step for step, value in loss.items() if step >= onset and not value <= limit), None)
+
+
+def largest_gradient_norm(run: Run, start: int) -> tuple[int, str] | None:
+    """The simple rule: fire when the largest block's norm is 5 times its recent median, and name that block.
+
+    Its alarms before `start` are passed over, so that a false one is not taken for an early one.
+    """
+    past: list[float] = []
+    for record in run.records():
+        if not record.scalars["skipped"]:
+            norms = {group: norm for group, norm in record.figures["gradient", "norm"].items() if group != TOTAL}
+            group = max(norms, key=lambda name: math.inf if math.isnan(norms[name]) else norms[name])
+            if (
+                record.step >= start
+                and len(past) >= 8
+                and not norms[group] <= SIMPLE_FACTOR * statistics.median(past[-64:])
+            ):
+                return record.step, group
+            past.append(norms[group])
+    return None
+
+
+def score(case: Case, cache: Path) -> Result:
+    directory = cache / case.name
+    if not (note := directory / "planted.json").exists():
+        shutil.rmtree(directory, ignore_errors=True)
+        plan, _ = train(case, directory)
+        note.write_text(json.dumps({"layer": plan.layer, "onset": plan.task.onset}))
+    planted, run = json.loads(note.read_text()), load(directory)
+    simple = largest_gradient_norm(run, planted["onset"] if case.recipe in DIVERGENCES else 0)
+    return Result(case, planted["layer"], diagnose(run), loss_shows(run, planted["onset"]), simple)
+
+
+def share(results: list[Result]) -> str:
+    return f"{sum(result.is_right for result in results)} of {len(results)}"
+
+
+def print_detection(results: list[Result]) -> bool:
+    rows, met = [], True
+    held_out = [result for result in results if result.case.architecture in HELD_OUT]
+    for title, own in (("All", results), (", ".join(HELD_OUT), held_out)):
+        faults = [result for result in own if result.case.recipe in FAULTS]
+        healthy = [result for result in own if result.case.recipe in HEALTHY]
+        if not own:
+            continue
+        named = sum(result.is_right for result in faults) >= 0.9 * len(faults)
+        quiet = all(result.is_right for result in healthy)
+        rows.append([title, "The first finding names the planted layer", share(faults), "90%", verdict(named)])
+        rows.append([title, "Healthy runs without any alert", share(healthy), "all", verdict(quiet)])
+        met &= named and quiet
+    print_table(["Models", "Measure", "Result", "Target", "Verdict"], rows)
+    by_fault = {recipe: [result for result in results if result.case.recipe is recipe] for recipe in FAULTS}
+    print_table(
+        ["Fault", "Named", "First finding"],
+        [
+            [recipe.__name__, share(own), ", ".join(sorted({r.findings[0].kind for r in own if r.findings}))]
+            for recipe, own in by_fault.items()
+            if own
+        ],
+    )
+    if wrong := [result for result in results if not result.is_right]:
+        print_table(
+            ["Wrong", "Planted in", "First finding"],
+            [
+                [r.case.name, r.layer if r.case.recipe in FAULTS else "", r.findings[0] if r.findings else "none"]
+                for r in wrong
+            ],
+        )
+    return met
+
+
+def print_leads(results: list[Result]) -> None:
+    """Steps between a rule's alarm and the loss showing the divergence. A negative lead is late."""
+    rows, leads, named = [], ([], []), [0, 0]
+    shown = [result for result in results if result.case.recipe in DIVERGENCES and result.loss_shows is not None]
+    for result in shown:
+        ours = (result.findings[0].step, result.first_group) if result.findings else None
+        row = [result.case.name, result.loss_shows]
+        for rule, alarm in enumerate((ours, result.simple)):
+            leads[rule].append(result.loss_shows - alarm[0] if alarm else -math.inf)
+            named[rule] += bool(alarm and alarm[1] == result.layer)
+            row += [leads[rule][-1], "yes" if alarm[1] == result.layer else "no"] if alarm else ["never", "no"]
+        rows.append(row)
+    if not rows:
+        return
+    print_table(["Divergence", "Loss shows it at", "Lead", "Named", "Simple rule's lead", "Named"], rows)
+    healthy = [result for result in results if result.case.recipe in HEALTHY]
+    alarms = sum(bool(result.findings) for result in healthy), sum(bool(result.simple) for result in healthy)
+    print_table(
+        ["Rule", "Median lead", "Before the loss", "Names the layer", "Healthy runs with an alarm"],
+        [
+            [
+                title,
+                f"{statistics.median(leads[rule]):g}",
+                f"{sum(lead > 0 for lead in leads[rule])} of {len(shown)}",
+                f"{named[rule]} of {len(shown)}",
+                f"{alarms[rule]} of {len(healthy)}",
+            ]
+            for rule, title in enumerate(("diagnose", "largest gradient norm"))
+        ],
+    )
+
+
+def print_cost(groups: int = 300, steps: int = 2000) -> bool:
+    """The rules alone, on records with every figure that they read; each 50th is a snapshot."""
+    chance = np.random.default_rng(0)
+    names = (TOTAL, *(f"layers.{number}.linear" for number in range(groups)))
+    blocks = tuple(Block(name, name, "Linear", 4096, "float32", parameter_groups=(0,)) for name in names[1:])
+    always = {("gradient", "norm"): 1.0, ("weight", "norm"): 30.0, ("update", "norm"): 0.03, ("update", "ratio"): 1e-3}
+    rarely = {("gradient", "rms_over_eps"): 1e5, ("gradient", "zeros"): 9, ("update", "unchanged"): 0.01}
+    rarely |= {("activation", name): 0.1 for name in ("dead", "rms")} | {("activation", "count"): 1e5}
+    monitor, times = Monitor(), []
+    for step in range(steps):
+        levels = always if step % 50 else always | rarely
+        figures = {key: Figures(names, level * chance.lognormal(0, 0.2, groups + 1)) for key, level in levels.items()}
+        scalars = {"loss": chance.lognormal(0, 0.05), "lr/0": 1e-3, "skipped": 0.0, "after_clipping": 0.0}
+        record, start = StepRecord(step, scalars, figures, blocks=blocks), time.thread_time()
+        monitor.update(record)
+        times.append(time.thread_time() - start)
+    mean = 1000 * statistics.mean(times)
+    row = [f"The rules, {groups} groups, mean CPU time a step", f"{mean:.2f} ms", "under 1 ms", verdict(mean < 1)]
+    print_table(["Measure", "Result", "Target", "Verdict"], [row])
+    return mean < 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cost", action="store_true", help="only time the rules")
+    parser.add_argument("--seeds", type=int, nargs="+", default=REPORTED_SEEDS)
+    parser.add_argument("--without", nargs="+", default=[], metavar="MODEL", help="leave these architectures out")
+    parser.add_argument("--cache", type=Path, help="keep the records here, and replay those that it already holds")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(machine())
+    if options.cost:
+        return int(not print_cost())
+    chosen = [case for case in cases(options.seeds) if case.architecture not in options.without]
+    with tempfile.TemporaryDirectory() as scratch:
+        results = [score(case, options.cache or Path(scratch)) for case in chosen]
+    met = print_detection(results)
+    print_leads(results)
+    return int(not (print_cost() and met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
