@@ -1,0 +1,184 @@
+"""The recorder as a Lightning callback."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from observer.core import Observer
+from observer.integrations.lightning.turns import Turn, TurnCallback, scaler_of, uses_deepspeed
+from observer.integrations.options import DEEPSPEED, checked, start, step_axis
+from observer.signals.step import Early
+from observer.trouble import Trouble
+
+STEP_KEY = "trainer/global_step"
+UNSEEN = (
+    "observer did not see the last backward pass of a step, so it labels that step's gradients as possibly clipped. "
+    "Under manual optimisation, call self.manual_backward(loss) in the batch in which the optimizer steps."
+)
+NO_STEPS = (
+    "observer saw backward passes but no optimizer step, so it recorded nothing. Step the optimizers that "
+    "self.optimizers() returns, without use_pl_optimizer=False."
+)
+
+
+def _logged_step(trainer: Trainer) -> int:
+    """The step that Lightning gives its loggers. `global_step` differs under manual optimisation."""
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+
+
+def _wandb_logger(trainer: Trainer) -> Any:
+    # By name, since the packages `lightning` and `pytorch_lightning` each have the class.
+    loggers = (each for each in trainer.loggers if any(kind.__name__ == "WandbLogger" for kind in type(each).__mro__))
+    return next(loggers, None)
+
+
+def _training_data(loaders: Any) -> Any:
+    """The one DataLoader, or several by name; None for other iterables, which reading could use up."""
+    if isinstance(loaders, Mapping | list | tuple):
+        named = loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders)
+        return {str(name): each for name, each in named if isinstance(each, DataLoader)} or None
+    return loaders if isinstance(loaders, DataLoader) else None
+
+
+class ObserverCallback(TurnCallback[Early]):
+    """Records each step of `trainer.fit`, with the gradient accumulated, unscaled and not yet clipped.
+
+    The options are Observer's. Model, optimizers, dataset, scaler and W&B run are the trainer's unless given.
+
+    Attributes:
+        observer: The Observer of the latest `fit`; None before the first.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self.observer: Observer | None = None
+        self._options = checked(options)
+        self._trouble = Trouble(strict=bool(options.get("strict")))
+        self._loaded: dict[str, Any] | None = None  # from a checkpoint, for the coming fit
+        self._losses: list[torch.Tensor] = []  # of the backward passes since the last step
+        self._stepped = False
+
+    # Checkpoints
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(name=self._options.get("name"))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or ({} if self.observer is None else self.observer.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._active and self.observer is not None:
+            self.observer.load_state_dict(state_dict)
+        else:
+            self._loaded = state_dict or None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for a spawned process, gets the options and the state, but no open files or hooks."""
+        return {"options": self._options, "state": self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ObserverCallback.__init__(self, **state["options"])
+        self.load_state_dict(state["state"])
+
+    # A fit
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        if uses_deepspeed(trainer):
+            self._trouble.warn("deepspeed", DEEPSPEED)
+            return
+        logger = _wandb_logger(trainer)
+        found = {
+            "model": trainer.model,
+            "optimizer": list(trainer.optimizers),
+            "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "dataset": _training_data(trainer.train_dataloader),
+            "scaler": scaler_of(trainer),
+            "run": logger.experiment if logger is not None and trainer.is_global_zero else None,
+        }
+        found |= step_axis(STEP_KEY, 0, framework_logs=logger is not None)
+        # A trainer that is fitted again goes on counting, and so does the record.
+        state = (self.state_dict() or None) if trainer.global_step else None
+        self.observer, self._loaded, self._stepped = start(found, self._options, state), None, False
+        self._activate(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if not self._active or self.observer is None or "optimizer" in self._options:
+            return
+        if self.observer.optimizer != trainer.optimizers:  # they may be replaced during a fit
+            with self._untoggled():
+                self.observer.optimizer = list(trainer.optimizers)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._active and trainer.training and loss.numel() == 1:
+            loss = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+            if (scaler := scaler_of(trainer)) is not None:
+                loss = loss / scaler.scale(torch.ones_like(loss))  # `get_scale()` would wait for the device
+            self._losses.append(loss)
+
+    def _loss(self, trainer: Trainer) -> torch.Tensor | None:
+        if not self._losses:
+            return None
+        total = torch.stack([each.to(self._losses[0].device) for each in self._losses]).sum()
+        if not trainer.lightning_module.automatic_optimization:
+            return total
+        # Lightning has divided each by the full number of micro-batches, even in a step that has fewer.
+        return total * (trainer.accumulate_grad_batches / len(self._losses))
+
+    def _read_early(self, trainer: Trainer) -> Early | None:
+        assert self.observer is not None
+        return self.observer._recorder.read_early(_logged_step(trainer))
+
+    def _take_turn(self, trainer: Trainer, turn: Turn[Early]) -> None:
+        assert self.observer is not None
+        optimizers = self.observer._subject.optimizers()
+        if optimizers and turn.optimizer not in optimizers:
+            return
+        if turn.after_clipping:
+            self._trouble.warn("unseen", UNSEEN)
+        self._stepped = True
+        self.observer._recorder.step(
+            self._loss(trainer),
+            _logged_step(trainer),
+            turn.optimizer if len(optimizers) > 1 else None,
+            after_clipping=turn.after_clipping,
+            early=turn.early,
+        )
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        self._losses.clear()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._active and self.observer is not None and self._taken:
+            # The step is still open if an optimizer sat this batch out.
+            with self._untoggled():
+                self.observer._recorder.end_step()
+        elif len(self._losses) > 1 and not pl_module.automatic_optimization:
+            self._losses[:] = [total] if (total := self._loss(trainer)) is not None else []
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        unused = self._active and self._passes and not self._stepped
+        self._stop()
+        if unused:
+            self._trouble.warn("no steps", NO_STEPS)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        active = self._active
+        self._reset()
+        self._losses.clear()
+        if active and self.observer is not None:
+            self.observer.close()

@@ -1,0 +1,188 @@
+"""The total gradient norm, through Lightning's own logging."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from observer.groups import Groups
+from observer.groups.tree import Tree
+from observer.integrations.lightning.turns import Turn, TurnCallback, scaler_of, uses_deepspeed
+from observer.integrations.options import DEEPSPEED
+from observer.measure.meter import ABSENT
+from observer.records import TOTAL
+from observer.signals.functions import check_norm_type
+from observer.signals.gradients import LossScale, held_by
+from observer.signals.queries import Query
+from observer.signals.readings import Reading
+from observer.signals.subject import Subject
+from observer.trouble import SetupError, Trouble
+
+INTERVALS = ("step", "epoch")
+UNSEEN = (
+    "GradNormMonitor did not see the last backward pass of a step, so it logs that step's norm as "
+    "`clipped_grad_norm`. Under manual optimisation, call self.manual_backward(loss) in the batch in which the "
+    "optimizer steps."
+)
+
+
+@dataclass(frozen=True)
+class _Norms:
+    """The p-norm of each true gradient of one module."""
+
+    groups: Groups
+    reading: Reading
+
+    def only(self, keep: list[bool]) -> _Norms:
+        norms, sizes = np.where(keep, self.reading.norms, 0.0), np.where(keep, self.reading.sizes, ABSENT)
+        return _Norms(self.groups, Reading(norms, sizes))
+
+
+class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
+    """Logs `train/grad_norm`: the norm of the gradient, accumulated, unscaled and not yet clipped.
+
+    Where several optimizers step in one batch, it is the norm over the gradients that each of them used.
+    A step that a GradScaler skips has no gradient, and logs nothing.
+
+    Args:
+        norm_type: The p of the p-norm; any positive number, or inf.
+        logging_interval: "step", or "epoch" for the mean over each epoch's steps.
+        sub_module: A module's name or dotted path, or several. Each logs `train/{name}/grad_norm` instead.
+    """
+
+    def __init__(
+        self, norm_type: float = 2.0, logging_interval: str = "step", sub_module: str | Iterable[str] | None = None
+    ) -> None:
+        super().__init__()
+        if logging_interval not in INTERVALS:
+            raise SetupError(f"Unknown logging_interval {logging_interval!r}. Use one of: {', '.join(INTERVALS)}.")
+        if isinstance(sub_module, Iterable) and not isinstance(sub_module, str):
+            sub_module = list(sub_module)
+        names = sub_module if isinstance(sub_module, list) else [sub_module]
+        if sub_module is not None and not (names and all(isinstance(name, str) and name for name in names)):
+            raise SetupError(f"`sub_module` must be a module's name or a list of names, and is {sub_module!r}.")
+        self.norm_type, self.logging_interval, self.sub_module = (
+            check_norm_type(norm_type),
+            logging_interval,
+            sub_module,
+        )
+        self._trouble = Trouble()
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._subjects: dict[str, Subject] = {}  # by section
+        self._batch: dict[str, _Norms] = {}  # of the optimizers that have stepped in this batch
+        self._after_clipping = False
+        self._logged: set[str] = set()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if uses_deepspeed(trainer):
+            self._trouble.warn("deepspeed", DEEPSPEED)
+            return
+        modules: dict[str, nn.Module] = {"train": trainer.model or pl_module}
+        if self.sub_module is not None:
+            names = [self.sub_module] if isinstance(self.sub_module, str) else self.sub_module
+            modules = {f"train/{name}": _find(pl_module, name) for name in names}
+        self._activate(trainer)
+        self._subjects = {section: Subject(self._trouble, module) for section, module in modules.items()}
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self.logging_interval == "step" and self._logged:
+            with self._trouble.guard("clear the last gradient norm"):
+                _forget(trainer, self._logged)
+            self._logged.clear()
+
+    def _read_early(self, trainer: Trainer) -> dict[str, _Norms]:
+        found = {}
+        for section, subject in self._subjects.items():
+            with self._trouble.guard("read the gradient norm"):
+                subject.optimizer, subject.scaler = trainer.optimizers, scaler_of(trainer)
+                groups = subject.groups("all")
+                if groups.parameters:
+                    query = Query(subject, LossScale(subject), groups, "gradient")
+                    found[section] = _Norms(groups, query.norms(self.norm_type))
+        return found
+
+    def _take_turn(self, trainer: Trainer, turn: Turn[dict[str, _Norms]]) -> None:
+        if turn.after_clipping:
+            self._after_clipping = True
+            self._trouble.warn("unseen", UNSEEN)
+        is_first = len(self._taken) == 1
+        own = set(map(id, held_by(turn.optimizer)))
+        others = {id(each) for optimizer in trainer.optimizers for each in held_by(optimizer)} - own
+        for section, norms in (self._read_early(trainer) if turn.early is None else turn.early).items():
+            # Gradients that no optimizer holds count once.
+            norms = norms.only(
+                [key in own or (is_first and key not in others) for key in map(id, norms.groups.parameters)]
+            )
+            before = self._batch.get(section)
+            if before is not None and _same(before.groups, norms.groups):
+                norms = _Norms(norms.groups, before.reading.overlaid(norms.reading))
+            self._batch[section] = norms
+        if len(trainer.optimizers) == 1:
+            self._log(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
+        batch, name = self._batch, "clipped_grad_norm" if self._after_clipping else "grad_norm"
+        self._batch, self._after_clipping = {}, False
+        scaler = scaler_of(trainer)
+        if (
+            scaler is not None
+            and scaler.is_enabled()
+            and not all(np.isfinite(each.reading.norms).all() for each in batch.values())
+        ):
+            return  # one overflow would make the whole epoch's mean infinite
+        for section, norms in batch.items():
+            value = dict(norms.reading.group_norms(norms.groups, self.norm_type).items()).get(TOTAL)
+            if value is not None:
+                per_step = self.logging_interval == "step"
+                self._logged.add(key := f"{section}/{name}")
+                trainer.lightning_module.log(
+                    key,
+                    torch.tensor(value, dtype=torch.float32),
+                    on_step=per_step,
+                    on_epoch=not per_step,
+                    batch_size=1,  # so that each step weighs the same
+                )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reset()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._reset()
+
+
+def _forget(trainer: Trainer, keys: set[str]) -> None:
+    """Lightning would repeat a value at each later batch that logs none. It has no public way to withdraw one."""
+    for result in (trainer._results or {}).values():
+        if result.meta.name in keys and not result.meta.on_epoch:
+            result.reset()
+
+
+def _same(first: Groups, second: Groups) -> bool:
+    return first is second or list(map(id, first.parameters)) == list(map(id, second.parameters))
+
+
+def _find(model: nn.Module, name: str) -> nn.Module:
+    """The module at a dotted path, with or without the names that wrappers add."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = {node.path: node.module for node in Tree(model).root.walk()} | modules
+    if name not in modules:
+        near = get_close_matches(name, modules, 5) or [child for child, _ in model.named_children()][:10]
+        raise SetupError(
+            f"`sub_module` {name!r} is no module of {type(model).__name__}. Near names: {', '.join(near)}."
+        )
+    return modules[name]

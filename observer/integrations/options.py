@@ -1,0 +1,42 @@
+"""What the callbacks share: the user's options, and the Observer that they make from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from observer.core import Observer
+
+DEEPSPEED = (
+    "observer records nothing under DeepSpeed, whose engine keeps the gradients to itself. Use DDP or FSDP, "
+    "or remove the callback."
+)
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that can be used for several runs. A mistake in them raises now, not when training starts."""
+    kept = {
+        key: list(value) if isinstance(value, Iterator) and key != "dataset" else value
+        for key, value in options.items()
+    }
+    # Without these an Observer touches nothing, so it need not be closed.
+    Observer(**{key: value for key, value in kept.items() if key not in ("model", "optimizer", "scheduler")})
+    return kept
+
+
+def step_axis(key: str, offset: int, *, framework_logs: bool) -> dict[str, Any]:
+    """The options that chart against a framework's step key.
+
+    A framework that logs to W&B would overwrite that key in a row that we left open, so ours are closed at once.
+    """
+    return {"step_key": key, "step_offset": offset, "commit": "always" if framework_logs else "auto"}
+
+
+def start(found: Mapping[str, Any], options: Mapping[str, Any], state: dict[str, Any] | None) -> Observer:
+    """An Observer of what a callback `found`, where the user's `options` do not say otherwise, resumed from `state`."""
+    observer = Observer(**{**found, **options})
+    if state is not None:
+        observer.load_state_dict(state)
+    # The first step may be recorded from inside `optimizer.step`, which is too late for that call's hooks.
+    observer._recorder.attach(recording=True)
+    return observer

@@ -1,0 +1,214 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+import wandb
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
+
+from observer import ObserverWarning, load
+from observer.integrations import transformers as integration
+from observer.integrations.transformers import ObserverCallback
+from tests.integrations import by_hand
+from tests.integrations.by_hand import assert_same
+from tests.integrations.transformers_parts import adamw, logged, trainer
+from tests.support.wandb_log import axes, charted, history
+
+
+def train(observing=None, **arguments):
+    callback = ObserverCallback(strict=True, **{"every": 2} | (observing or {}))
+    (training := trainer(callback, **arguments)).train()
+    return training, load(callback.observer.directory)
+
+
+def tiny_gpt():
+    config = GPT2Config(n_layer=2, n_embd=16, n_head=2, n_positions=8, vocab_size=32, bos_token_id=0, eos_token_id=0)
+    return GPT2LMHeadModel(config)
+
+
+def tokens():
+    ids = torch.randint(32, (24, 8))
+    return [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(8) > 2 + i % 5, -100)} for i, row in enumerate(ids)
+    ]
+
+
+@pytest.mark.parametrize(("accumulate", "clip"), [(1, 0.5), (2, 0.5), (2, 0)])
+def test_it_equals_a_plain_loop_and_the_trainers_own_log(accumulate, clip):
+    _, seen = by_hand.train(adamw, epochs=2, accumulate=accumulate, clip=clip)
+    training, run = train(gradient_accumulation_steps=accumulate, max_grad_norm=clip)
+    assert_same(run, seen)
+    assert run.series("gradient", "norm") == pytest.approx(logged(training, "grad_norm"), rel=1e-6)
+    assert "training_step" not in vars(training)
+    if clip:
+        assert run.series("gradient", "clipped_norm") == pytest.approx(dict.fromkeys(run.steps, clip), rel=1e-5)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"activation_checkpointing": True}, {"bf16": True}])
+def test_a_language_model_with_a_short_last_step(arguments):
+    def run_with(*callbacks):
+        torch.manual_seed(0)
+        more = {"gradient_accumulation_steps": 4, "lr_scheduler_type": "linear", "optim": "adamw_torch_fused"}
+        (training := trainer(*callbacks, model=tiny_gpt(), data=tokens(), **more | arguments)).train()
+        return training
+
+    callback = ObserverCallback(strict=True, activations=True, every=2)
+    training, plain, run = run_with(callback), run_with(), load(callback.observer.directory)
+    assert run.series("gradient", "norm") == pytest.approx(logged(training, "grad_norm"), rel=1e-6)
+    assert run.scalar("loss") == pytest.approx(logged(training, "loss"), rel=1e-6)
+    assert run.scalar("lr/0") == logged(training, "learning_rate")
+    assert run.summary_steps("activation") == [0, 2]
+    assert all(map(torch.equal, training.model.parameters(), plain.model.parameters()))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_is_found_and_taken_off(fused):
+    make = partial(adamw, fused=fused)
+    _, seen = by_hand.train(make, epochs=4, accumulate=2, clip=0.5, scaler=by_hand.overflowing_scaler())
+    assert 0 < sum(seen["skipped"].values()) < 8
+    optim = "adamw_torch_fused" if fused else "adamw_torch"
+    callback = ObserverCallback(strict=True)
+    training = trainer(callback, optim=optim, num_train_epochs=4, gradient_accumulation_steps=2)
+    by_hand.turn_on_float16(training.accelerator)
+    training.train()
+    assert_same(load(callback.observer.directory), seen)
+
+
+@pytest.mark.filterwarnings("ignore:.*step 2")
+def test_a_nan_is_seen_before_clipping_spreads_it():
+    model, calls = by_hand.Net(), iter(range(100))
+    model.first.bias.register_hook(lambda gradient: gradient * (math.nan if next(calls) == 2 else 1))
+    training, run = train(model=model, max_steps=3)
+    assert math.isnan(run.series("gradient", "norm", "first")[2])
+    expected = by_hand.train(adamw, clip=0.5)[1]["gradient", "second"][2]
+    assert run.series("gradient", "norm", "second")[2] == pytest.approx(expected, rel=1e-6)
+    assert training.model.second.weight.isnan().all()
+
+
+def test_without_the_trainer_it_falls_back_to_a_labelled_reading(monkeypatch, wandb_run):
+    monkeypatch.setattr(integration, "_calling_trainer", lambda state: None)
+    with pytest.warns(ObserverWarning, match="after clipping"):
+        _, run = train()
+    assert run.after_clipping
+    assert run.series("gradient", "norm") == pytest.approx(dict.fromkeys(range(12), 0.5), rel=1e-5)
+    keys = {key for row in history(wandb_run) for key in row}
+    assert "clipped_gradient_norm/total_model" in keys
+    assert "gradient_norm/total_model" not in keys
+
+
+def test_a_subclass_with_its_own_training_step():
+    class Own(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.accelerator.backward(loss := model(**inputs)["loss"])
+            return loss.detach()
+
+    assert_same(train(kind=Own)[1], by_hand.train(adamw, epochs=2, clip=0.5)[1])
+
+
+def test_it_follows_the_trainers_axis_in_wandb(wandb_run):
+    train(report_to="wandb", logging_steps=3, eval_strategy="steps", eval_steps=4)
+    assert axes(wandb_run)["gradient_norm/total_model"] == "train/global_step"
+    ours = dict(charted(wandb_run, "gradient_norm/total_model"))
+    theirs = {
+        row["train/global_step"]: row["train/grad_norm"] for row in history(wandb_run) if "train/grad_norm" in row
+    }
+    assert (list(ours), list(theirs)) == (list(range(1, 13)), [3, 6, 9, 12])
+    assert {step: ours[step] for step in theirs} == pytest.approx(theirs, rel=1e-6)
+
+
+def test_with_report_to_none_the_users_own_steps_are_kept(wandb_run):
+    class Logging(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            wandb.log({"mine": state.global_step}, step=state.global_step)
+
+    trainer(ObserverCallback(strict=True), Logging()).train()
+    assert wandb_run.summary["dataset_profile"]["rows"] == 24
+    assert [row["_step"] for row in history(wandb_run) if "mine" in row] == list(range(1, 13))
+    assert [step for step, _ in charted(wandb_run, "recorder/loss")] == list(range(1, 13))
+
+
+class SavingLate(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = state.global_step == 4
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "arguments"),
+    [
+        ((), {"save_strategy": "steps", "save_steps": 4}),
+        ((), {"save_strategy": "steps", "save_steps": 4, "restore_callback_states_from_checkpoint": True}),
+        ((SavingLate,), {}),
+    ],
+)
+def test_a_resumed_run_continues_the_record(callbacks, arguments):
+    trainer(first := ObserverCallback(strict=True), *callbacks, max_steps=7, **arguments).train()
+    second = ObserverCallback(strict=True, every=3)
+    trainer(second, **arguments).train(resume_from_checkpoint="out/checkpoint-4")
+    assert second.observer.directory == first.observer.directory
+    run = load(second.observer.directory)
+    assert_same(run, by_hand.train(adamw, epochs=2, clip=0.5)[1])
+    assert run.summary_steps("gradient") == [0, 6, 9]
+
+
+def test_a_checkpoint_from_before_the_callback_was_added():
+    saving = {"save_strategy": "epoch"}
+    trainer(num_train_epochs=1, **saving).train()
+    trainer(callback := ObserverCallback(strict=True), **saving).train(resume_from_checkpoint=True)
+    assert load(callback.observer.directory).steps == list(range(6, 12))
+
+
+def test_a_retry_with_smaller_batches_replaces_the_first_try():
+    class Small(by_hand.Net):
+        large = 0
+
+        def forward(self, x, labels):
+            self.large += len(x) > 4
+            if self.large > 2 and len(x) > 4:
+                raise RuntimeError("CUDA out of memory.")
+            return super().forward(x, labels)
+
+    options = {"auto_find_batch_size": True, "per_device_train_batch_size": 5}
+    training, run = train({"directory": "record"}, model=Small(), **options)
+    assert run.series("gradient", "norm") == pytest.approx(logged(training, "grad_norm"), rel=1e-6)
+    assert "training_step" not in vars(training)
+
+
+def test_a_crash_keeps_the_steps_before_it():
+    model, calls = by_hand.Net(), iter(range(100))
+    model.first.bias.register_hook(lambda gradient: gradient * (1 // (3 - next(calls)) + 1))
+    with pytest.raises(ZeroDivisionError):
+        trainer(callback := ObserverCallback(strict=True), model=model).train()
+    assert load(callback.observer.directory).steps == [0, 1, 2]
+
+
+def test_eight_micro_batches_are_measured_no_more_than_one(reads):
+    counts = []
+    for accumulate in (1, 8):
+        reads.clear()
+        train({"dataset": None}, gradient_accumulation_steps=accumulate, per_device_train_batch_size=8 // accumulate)
+        counts.append(list(reads))
+    assert counts[0] == counts[1] != []
+
+
+def test_deepspeed_gets_one_message_and_no_numbers():
+    training = trainer(callback := ObserverCallback())
+    training.args.deepspeed = "config.json"  # only the callback looks at it from here on
+    with pytest.warns(ObserverWarning, match="DeepSpeed"):
+        training.train()
+    assert callback.observer is None
+
+
+def test_lora_has_short_labels_and_its_frozen_base_is_never_read(reads):
+    from peft import LoraConfig, get_peft_model
+
+    base = tiny_gpt()
+    base.transformer.codes = torch.nn.Parameter(torch.zeros(10_000, dtype=torch.int8), requires_grad=False)
+    model = get_peft_model(base, LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM"))
+    training, run = train({"dataset": None}, model=model, data=tokens())
+    assert [run.label(group) for group in run.groups[1:]] == [
+        f"h.{layer}.attn.c_attn.lora_{side}" for layer in (0, 1) for side in "AB"
+    ]
+    assert run.groups[1] == "base_model.model.transformer.h.0.attn.c_attn.lora_A.default"
+    assert run.series("gradient", "norm") == pytest.approx(logged(training, "grad_norm"), rel=1e-6)
+    assert max(reads) == sum(each.numel() for each in model.parameters() if each.requires_grad) == 256
+    assert run.alerts == []

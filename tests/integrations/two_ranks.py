@@ -1,0 +1,51 @@
+"""One of two DDP ranks: `python -m tests.integrations.two_ranks`. Each has half of every batch of `by_hand`."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from observer.integrations import lightning, transformers
+from tests.integrations import by_hand, lightning_parts, transformers_parts
+
+RANK = int(os.environ["RANK"])
+
+
+def fit(name, module, **options):
+    callback = lightning.ObserverCallback(strict=True, every=2, activations=True, directory=name)
+    monitor = lightning.GradNormMonitor(logging_interval="epoch")
+    strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), process_group_backend="gloo")
+    options |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+    trainer = lightning_parts.trainer(callback, monitor, **options)
+    trainer.fit(module, torch.utils.data.DataLoader(by_hand.rows()[RANK::2], 2))
+    trainer.save_checkpoint(f"{name}.ckpt")
+    return trainer.callback_metrics["train/grad_norm"].item()
+
+
+def train(resume):
+    callback = transformers.ObserverCallback(strict=True, every=2, activations=True, directory="trainer")
+    trainer = transformers_parts.trainer(
+        callback,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        ddp_backend="gloo",
+        save_strategy="epoch",
+        num_train_epochs=2 if resume else 1,
+    )
+    trainer.train(resume)
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    return list(transformers_parts.logged(trainer, "grad_norm").values())
+
+
+if __name__ == "__main__":
+    found = {
+        "automatic": fit("automatic", lightning_parts.Automatic(), accumulate_grad_batches=2, gradient_clip_val=0.5),
+        "manual": fit("manual", lightning_parts.Manual()),
+    }
+    train(resume=None)
+    found["trainer"] = train(resume="out/checkpoint-3")
+    Path(f"rank-{RANK}.json").write_text(json.dumps(found))
+    torch.distributed.destroy_process_group()
