@@ -87,8 +87,8 @@ def _blow_up(frame: Frame) -> Iterator[Finding]:
     growth, ratio = push / previous, frame.update / frame.weight
     previous[:] = np.where(push > 0, push, np.nan)
     streak, large = Streak(frame.memory, "blow up"), Streak(frame.memory, "large update")
-    large.advance(frame.step, (ratio >= 1) & (frame.update >= 1))
-    found = streak.advance(frame.step, (growth >= 2) & (ratio >= 1) & (frame.weight >= 1)) >= 2
+    large.advance(frame.step, outgrown := (ratio >= 1) & (frame.update >= 1))
+    found = streak.advance(frame.step, outgrown & (growth >= 2) & (frame.weight >= 1)) >= 2
     if found.any() and frame.is_new_episode("runaway"):
         affected = large.count >= 1
         earliest = large.since == (since := large.start(affected))

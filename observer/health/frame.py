@@ -23,6 +23,9 @@ class Frame:
         self.step, self.scalars, self._figures = record.step, record.scalars, record.figures
         self.layout, self.memory, self.limits = layout, memory, limits
         self.gradient, self.weight, self.update = (self.get(each, "norm") for each in ("gradient", "weight", "update"))
+        self.broken_gradient, self.broken_weight, self.broken_update = map(
+            self._broken, ("gradient", "weight", "update")
+        )
         self.loss = record.scalars.get("loss")
         self.skipped = bool(record.scalars.get("skipped"))
 
@@ -35,10 +38,11 @@ class Frame:
             values[self.layout.places(figures.groups)] = figures.values
         return values[:-1]
 
-    def broken(self, signal: str) -> Mask:
+    def _broken(self, signal: str) -> Mask:
         """The blocks whose norm is there and is not finite."""
         found = np.zeros(len(self.layout.names) + 1, np.bool_)
-        if (figures := self._figures.get((signal, "norm"))) is not None:
+        figures = self._figures.get((signal, "norm"))
+        if figures is not None and not math.isfinite(figures.values.sum()):
             found[self.layout.places(figures.groups)] = ~np.isfinite(figures.values)
         return found[:-1]
 

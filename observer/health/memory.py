@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from observer.summary import Floats
 
 Mask: TypeAlias = NDArray[np.bool_]
-REFRESH = 4  # steps between two looks at a history's median
+REFRESH = 4  # steps between two looks at a history's median; four times as many once the window is full
 
 
 class Memory:
@@ -86,9 +86,11 @@ class Streak:
 
     def advance(self, step: int, holds: Mask | bool, undecided: Mask | bool = False) -> Floats:
         """Count a step; one that is undecided neither counts nor ends the streak. Return the counts."""
-        if np.any(holds):
+        if np.count_nonzero(holds):
             np.add(np.fmax(self.count, 0), 1, out=self.count, where=holds)
             np.fmin(self.since, step, out=self.since, where=holds)
+        elif not np.count_nonzero(self.count > 0):
+            return self.count
         ended = ~np.logical_or(holds, undecided)
         np.copyto(self.count, np.nan, where=ended)
         np.copyto(self.since, np.nan, where=ended)
@@ -112,9 +114,12 @@ class History:
         """Remember a step's values; zeros count as absent. A median needs `fewest` of them."""
         row = int(self.steps.argmin())  # an empty one if there is any, else the oldest
         self.steps[row] = step
-        self.past[row] = np.where(np.greater(values, 0) & np.less(values, math.inf), values, np.nan)
+        if isinstance(values, np.ndarray):
+            self.past[row] = np.where((values > 0) & (values < math.inf), values, np.nan)
+        else:
+            self.past[row] = values if 0 < values < math.inf else math.nan
         self._added[0] = added = 1 if math.isnan(self._added[0]) else self._added[0] + 1
-        if added % REFRESH == 0 or added == fewest:
+        if added % (REFRESH if added <= len(self.past) else 4 * REFRESH) == 0 or added == fewest:
             np.fmax(self.usual, self.median(fewest), out=self.usual)
 
     def median(self, fewest: int) -> Floats:

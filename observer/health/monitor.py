@@ -61,13 +61,13 @@ class Monitor:
         found, self._held = non_finite.non_finite(frame, self._held)
         if found:
             yield found
-        if frame.broken("weight").any():
+        if frame.broken_weight.any():
             return  # nothing that follows from here means anything
         yield from non_finite.non_finite_forward(frame)
         yield from non_finite.loss_scale_collapse(frame)
         yield from stalls.never_stepped(frame)
         yield from flow.dead_units(frame)
-        if frame.skipped or frame.broken("gradient").any():
+        if frame.skipped or frame.broken_gradient.any():
             return
         progress = Progress(frame)
         yield from divergence.runaway(frame)

@@ -54,7 +54,7 @@ def _weight_finding(frame: Frame, broken: Mask, signal: str) -> Finding:
 
 def non_finite(frame: Frame, held: Finding | None) -> tuple[Finding | None, Finding | None]:
     """The finding to report, and the one to hold back until it is clear that no scaler or guard skipped the step."""
-    weights, gradients, updates = map(frame.broken, ("weight", "gradient", "update"))
+    weights, gradients, updates = frame.broken_weight, frame.broken_gradient, frame.broken_update
     streak = Streak(frame.memory, "non_finite", per_block=False)
     count = streak.advance(frame.step, bool(gradients.any()), not frame.has("gradient", "norm"))[0]
     if weights.any():
@@ -76,9 +76,9 @@ def non_finite(frame: Frame, held: Finding | None) -> tuple[Finding | None, Find
 def non_finite_forward(frame: Frame) -> Iterator[Finding]:
     """A loss or activation that is not finite although the weights are."""
     bad_loss = frame.loss is not None and not math.isfinite(frame.loss)
-    if not (bad_loss or frame.has("activation", "nans")) or frame.broken("weight").any():
+    if not (bad_loss or frame.has("activation", "nans")) or frame.broken_weight.any():
         return
-    gradients = frame.broken("gradient").any()
+    gradients = frame.broken_gradient.any()
     # An infinity alone may be a mask, and a NaN that reaches neither loss nor gradient was masked out.
     broken = (frame.get("activation", "nans") > 0) & (bad_loss or gradients)
     if bad_loss:
@@ -112,7 +112,7 @@ def loss_scale_collapse(frame: Frame) -> Iterator[Finding]:
         return
     working, first = History(frame.memory, "scale", per_block=False), frame.memory.array("scale", per_block=False)
     first[:] = np.fmax(first, scale)
-    broken = frame.broken("gradient")
+    broken = frame.broken_gradient
     overflowed = frame.skipped and broken.any()
     working.add(frame.step, math.nan if overflowed else scale, frame.limits.min_history)
     if not overflowed:

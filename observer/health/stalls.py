@@ -146,7 +146,7 @@ def never_stepped(frame: Frame) -> Iterator[Finding]:
         stepped[:] = np.fmin(stepped, frame.step)
     elif np.isnan(stepped[0]):
         streak = Streak(frame.memory, "unstepped", per_block=False)
-        count = streak.advance(frame.step, not frame.broken("gradient").any(), True)[0]
+        count = streak.advance(frame.step, not frame.broken_gradient.any(), True)[0]
         if count >= frame.limits.idle_steps and (found := frame.untold("stuck_weights", frame.gradient > 0)).any():
             message = (
                 f"The optimizer has not stepped once in {count:.0f} steps. Call optimizer.step(), and call "
