@@ -15,7 +15,7 @@ DEEPSPEED = (
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options that can be used for several runs. A mistake in them raises now, not when training starts."""
-    kept = {
+    kept: dict[str, Any] = {
         key: list(value) if isinstance(value, Iterator) and key != "dataset" else value
         for key, value in options.items()
     }

@@ -6,6 +6,7 @@ import inspect
 import json
 from collections.abc import Callable
 from functools import partial, wraps
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from observer.integrations.options import DEEPSPEED, checked, start, step_axis
 from observer.trouble import Trouble
 
 try:
-    import accelerate  # noqa: F401 (the Trainer needs it)
+    import_module("accelerate")  # the Trainer needs it
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 except ImportError as error:
     raise ImportError(

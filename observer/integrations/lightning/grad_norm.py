@@ -178,7 +178,7 @@ def _same(first: Groups, second: Groups) -> bool:
 
 def _find(model: nn.Module, name: str) -> nn.Module:
     """The module at a dotted path, with or without the names that wrappers add."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     modules = {node.path: node.module for node in Tree(model).root.walk()} | modules
     if name not in modules:
         near = get_close_matches(name, modules, 5) or [child for child, _ in model.named_children()][:10]
