@@ -213,7 +213,8 @@ def _copied(value: Any, device: torch.device) -> Any:
         # Reentrant checkpointing gives gradients only if an input needs one. A leaf would refuse in-place work.
         return own.requires_grad_().clone() if value.requires_grad else own
     if isinstance(value, PackedSequence):  # its lengths stay on the CPU
-        return value._replace(data=_copied(value.data, value.data.device)).to(device=device)
+        data, lengths, *orders = value
+        return PackedSequence(_copied(data, device), lengths, *_copied(orders, device))
     if isinstance(value, Mapping):
         return {key: _copied(item, device) for key, item in value.items()}
     if isinstance(value, tuple | list):

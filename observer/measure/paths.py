@@ -16,10 +16,11 @@ from observer.summary import Floats, Ints, Summary
 from observer.trouble import SetupError, Trouble
 
 SETTING = "OBSERVER_KERNELS"
-CHOICES = ("auto", "portable", "numba")
+CHOICES = ("auto", "portable", "numba", "triton")
 
 _IN_PLACE = frozenset((torch.float32, torch.bfloat16, torch.float16))
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PROCESS = Trouble()  # a failed check holds for the whole process, so it is told once
 
 
 class Path(Protocol):
@@ -60,6 +61,29 @@ def _numba() -> Path | Exception:
     return cpu
 
 
+@cache
+def _triton(device: torch.device) -> Path | Exception:
+    """The Triton path, once it has proved itself on a device."""
+    try:
+        from observer.measure import cuda
+
+        cuda.check(device)
+    except Exception as error:  # Triton may be missing, or fail to compile, load or launch
+        return error
+    return cuda
+
+
+def _suits_triton(device: torch.device) -> bool:
+    """Whether a device is of a kind that the kernels are built for. On others, a compiler may abort the process."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _is_forced_to_triton(device: torch.device) -> bool:
+    """Beside a GPU, CPU tensors keep their own path, unless Triton's interpreter is on."""
+    interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    return device.type == "cuda" or (device.type == "cpu" and (interpreted or not torch.cuda.is_available()))
+
+
 def chooser(trouble: Trouble) -> Callable[[torch.device], Path]:
     """A function that gives the path for a device's addressable tensors, by the present setting."""
     setting = os.environ.get(SETTING) or "auto"
@@ -67,7 +91,21 @@ def chooser(trouble: Trouble) -> Callable[[torch.device], Path]:
         raise SetupError(f"{SETTING} is {setting!r}. Use one of: {', '.join(CHOICES)}.")
 
     def choose(device: torch.device) -> Path:
-        if device.type != "cpu" or setting not in ("auto", "numba"):
+        if (setting == "auto" and _suits_triton(device)) or (setting == "triton" and _is_forced_to_triton(device)):
+            path = _triton(device)
+            if not isinstance(path, Exception):
+                return path
+            if setting == "triton":
+                raise SetupError(
+                    f"{SETTING}=triton, but the Triton kernels cannot be used on {device}: {path}"
+                ) from path
+            _PROCESS.warn(
+                "triton",
+                f"observer cannot use its Triton kernels on {device} ({path}), "
+                "and measures with slower torch operations.",
+            )
+            return portable
+        if device.type != "cpu" or setting == "portable":
             return portable
         path = _numba()
         if not isinstance(path, Exception):

@@ -19,12 +19,16 @@ SPARE = 1 << 19  # entries for those that need more
 Sketch = tuple[NDArray[np.int16], Ints]
 
 
+def room_for(sizes: Sequence[int]) -> int:
+    """The entries to set aside for tensors of these sizes. The host cannot know how many they will fill."""
+    return min(sum(min(size, SLOTS) for size in sizes), sum(min(size, USUAL) for size in sizes) + SPARE)
+
+
 class SketchPool:
     """One buffer for the sketches of many tensors. An entry is a count, shifted left, plus its slot."""
 
     def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
-        room = min(sum(min(size, SLOTS) for size in sizes), sum(min(size, USUAL) for size in sizes) + SPARE)
-        self._entries = torch.zeros(room, dtype=torch.int64, device=device)
+        self._entries = torch.zeros(room_for(sizes), dtype=torch.int64, device=device)
         self._ends = torch.zeros(len(sizes) + 1, dtype=torch.int64, device=device)
         self._slots = torch.arange(SLOTS, device=device)
         self._done = 0
@@ -42,17 +46,17 @@ class SketchPool:
     def send(self, transfer: Transfer) -> Later[list[Sketch]]:
         """Each tensor's occupied buckets and their counts, without those of non-finite values."""
         receive_entries, receive_ends = transfer.add(self._entries), transfer.add(self._ends)
+        return lambda: unpack(receive_entries(), receive_ends()[:-1], receive_ends()[1:])
 
-        def finish() -> list[Sketch]:
-            entries, ends = receive_entries(), receive_ends()
-            if ends[-1] > len(entries):
-                raise OverflowError(
-                    f"the sketches of {len(ends) - 1} tensors occupy {ends[-1]} buckets, and there is room for "
-                    f"{len(entries)}; measure fewer tensors at a time"
-                )
-            return [_unpack(own) for own in np.split(entries[: ends[-1]], ends[1:-1])]
 
-        return finish
+def unpack(entries: Ints, starts: Ints, ends: Ints) -> list[Sketch]:
+    """The sketch in each stretch of `entries`, without the buckets of non-finite values."""
+    if ends.max() > len(entries):
+        raise OverflowError(
+            f"the sketches of {len(ends)} tensors occupy {ends.max()} buckets, and there is room for "
+            f"{len(entries)}; measure fewer tensors at a time"
+        )
+    return [_unpack(entries[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
 def _unpack(entries: Ints) -> Sketch:

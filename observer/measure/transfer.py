@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,47 +16,86 @@ Later: TypeAlias = Callable[[], T]
 """What a device phase returns. Calling it is the host phase, which waits for the transfer."""
 
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int32: np.int32, torch.int64: np.int64}
+PACKING_BYTES = 8 << 20  # results are joined for the copy, and this bounds the memory that the joining takes
+# Backward passes on several devices run their hooks on several threads. No lock is held while waiting for CUDA.
+_LOCK = threading.RLock()
+
+
+def _stream_of(device: torch.device) -> torch.cuda.Stream | None:
+    """The stream that new work for a device joins; None where copies are synchronous."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def _pinned(size: int) -> torch.Tensor:
+    """Host memory that a device can copy to and from while the host goes on."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 class _Parcel:
-    """The results that leave one device together."""
+    """The results that leave one stream of one device together."""
 
-    def __init__(self) -> None:
-        self.parts: list[tuple[int, torch.Tensor]] = []
-        self.size = 0
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        self.stream = stream
+        self.batches: list[list[torch.Tensor]] = []
+        self.size = self._batch_start = 0
+        self.uploads: list[torch.Tensor] = []  # host memory that the stream has yet to read
         self.host: torch.Tensor | None = None
         self.event: torch.cuda.Event | None = None
 
-    def send(self, device: torch.device) -> None:
-        packed = torch.empty(self.size, dtype=torch.uint8, device=device)
-        for start, part in self.parts:
-            packed[start : start + part.nbytes].copy_(part.reshape(-1).view(torch.uint8))
-        self.parts = []
-        if device.type == "cuda":
-            self.host = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            self.host.copy_(packed, non_blocking=True)
-            self.event = torch.cuda.Event()
-            self.event.record(torch.cuda.current_stream(device))
-        else:
-            self.host = packed.cpu()
+    def add(self, tensor: torch.Tensor) -> int:
+        """Give the place that a result will have in `host`."""
+        start = self.size
+        self.size += tensor.nbytes
+        if not self.batches or self.size - self._batch_start > PACKING_BYTES:
+            self.batches.append([])
+            self._batch_start = start
+        self.batches[-1].append(tensor)
+        return start
+
+    def send(self) -> None:
+        """Queue the copy on the stream that makes the results, so that it follows them whichever is current."""
+        stream, done = self.stream, 0
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            host = torch.empty(self.size, dtype=torch.uint8, device="cpu") if stream is None else _pinned(self.size)
+            for batch in self.batches:
+                parts = [part.reshape(-1).view(torch.uint8) for part in batch]
+                packed = parts[0] if len(parts) == 1 else torch.cat(parts)
+                host[done : done + len(packed)].copy_(packed, non_blocking=stream is not None)
+                done += len(packed)
+                del packed
+            self.event = None if stream is None else stream.record_event()
+        self.host, self.batches = host, []
 
 
 class Transfer:
-    """Collects small result tensors, and moves them to the host in one copy for each device.
+    """Collects small result tensors, and moves them to the host together: one copy for each device and stream.
 
     From a CUDA device the copy is asynchronous: nothing waits until a result is asked for.
     """
 
     def __init__(self) -> None:
-        self._open: dict[torch.device, _Parcel] = {}
+        self._open: dict[tuple[torch.device, torch.cuda.Stream | None], _Parcel] = {}
         self._sent: list[_Parcel] = []
 
+    def _parcel(self, device: torch.device) -> _Parcel:
+        stream = _stream_of(device)
+        return self._open.setdefault((device, stream), _Parcel(stream))
+
+    def upload(self, array: NDArray[np.int64], device: torch.device) -> torch.Tensor:
+        """A table on a device. A copy from pageable memory would wait for the device, so it goes through pinned."""
+        table = torch.from_numpy(array)
+        with _LOCK:
+            if (parcel := self._parcel(device)).stream is not None:
+                table = _pinned(array.nbytes).view(torch.int64).view(array.shape).copy_(table)
+                parcel.uploads.append(table)
+        return table.to(device, non_blocking=parcel.stream is not None)
+
     def add(self, tensor: torch.Tensor) -> Later[NDArray[Any]]:
-        """Take a result along. It must not change afterwards."""
-        parcel = self._open.setdefault(tensor.device, _Parcel())
-        start, size, shape, dtype = parcel.size, tensor.nbytes, tuple(tensor.shape), _NUMPY[tensor.dtype]
-        parcel.parts.append((start, tensor))
-        parcel.size += -(-size // 8) * 8
+        """Take along a result that the current stream makes. It must not change afterwards."""
+        size, shape, dtype = tensor.nbytes, tuple(tensor.shape), _NUMPY[tensor.dtype]
+        with _LOCK:
+            parcel = self._parcel(tensor.device)
+            start = parcel.add(tensor.detach())
 
         def receive() -> NDArray[Any]:
             if parcel.host is None:
@@ -62,7 +103,8 @@ class Transfer:
             assert parcel.host is not None
             if parcel.event is not None:
                 parcel.event.synchronize()
-            return parcel.host.numpy()[start : start + size].view(dtype).reshape(shape)
+            # Results lie end to end, so one that follows a narrower one may need a copy to be aligned.
+            return np.require(parcel.host.numpy()[start : start + size].view(dtype), requirements="A").reshape(shape)
 
         return receive
 
@@ -78,16 +120,18 @@ class Transfer:
     @property
     def waiting_bytes(self) -> int:
         """The size of the results that have not left their devices."""
-        return sum(parcel.size for parcel in self._open.values())
+        with _LOCK:
+            return sum(parcel.size for parcel in self._open.values())
 
     def start(self) -> None:
         """Send what has been added."""
-        while self._open:
-            device, parcel = self._open.popitem()
-            parcel.send(device)
-            self._sent.append(parcel)
+        with _LOCK:
+            for key, parcel in list(self._open.items()):
+                parcel.send()
+                self._sent.append(self._open.pop(key))
 
     def arrived(self) -> bool:
         """Whether all that was sent can be read without waiting."""
-        self._sent = [parcel for parcel in self._sent if parcel.event is not None and not parcel.event.query()]
-        return not self._sent
+        with _LOCK:
+            self._sent = [parcel for parcel in self._sent if parcel.event is not None and not parcel.event.query()]
+            return not self._sent
