@@ -6,7 +6,7 @@ import math
 import numbers
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -131,12 +131,19 @@ class RunComparison:
         own = nearest(snapshots[0], step)
         return [nearest(steps, own) for steps in snapshots]
 
+    def summaries(self, index: int, signal: str, step: int) -> Mapping[str, Summary]:
+        """The summaries of `runs[index]` as they are compared: of magnitudes, if any run has lost its signs."""
+        own = self.runs[index].summaries(signal, step)
+        if any(signal in run.unsigned for run in self.runs):
+            return {group: distances.magnitudes(each) for group, each in own.items()}
+        return own
+
     def differences(self, signal: str = "gradient", step: int | None = None) -> list[Difference]:
         """One entry for each group that another run shares with the baseline, largest KS distance first."""
         steps = self.aligned(signal, step)
         key = signal, tuple(steps)
         if key not in self._differences:
-            baseline, *others = (run.summaries(signal, at) for run, at in zip(self.runs, steps, strict=True))
+            baseline, *others = (self.summaries(index, signal, at) for index, at in enumerate(steps))
             found = [
                 _difference(group, name, (own, other[group]), (self.runs[0], run), (steps[0], at))
                 for name, run, other, at in zip(self.names[1:], self.runs[1:], others, steps[1:], strict=True)
@@ -205,6 +212,8 @@ class RunComparison:
             wanted = steps[0] if index else step
             if wanted not in (None, used):
                 notes.append(f"{name} has no {signal} snapshot at step {wanted}; the nearest, step {used}, is used.")
+        if unsigned := [name for name, run in zip(self.names, self.runs, strict=True) if signal in run.unsigned]:
+            notes.append(f"The histograms of {_listed(unsigned)} have no signs, so magnitudes are compared.")
         unshared = {group for groups in self.unshared.values() for group in groups}
         having = Counter(group for run, at in zip(self.runs, steps, strict=True) for group in run.summaries(signal, at))
         if partial := [group for group, count in having.items() if count < len(steps) and group not in unshared]:

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from observer.summary import Floats, Ints, Summary, bucket_bounds
+from observer.summary import Floats, Ints, Summary, bucket_bounds, tally
 
 MOMENT_ERROR = 1e-6  # of a summary's mean and spread, relative to its RMS
 
 
 def _on_grid(buckets: Ints, counts: Ints, grid: Ints) -> Floats:
     return np.bincount(np.searchsorted(grid, buckets), counts, len(grid)).astype(np.float64)
+
+
+def magnitudes(summary: Summary) -> Summary:
+    """A summary whose sketch is that of |x|, to hold against one that has lost its signs. The RMS is kept."""
+    buckets, counts = tally(np.abs(summary.buckets), summary.counts)
+    ends = abs(summary.min), abs(summary.max)
+    least = 0.0 if summary.min < 0 < summary.max else min(ends)
+    return replace(summary, min=least, max=max(ends), buckets=buckets, counts=counts, estimated=True)
 
 
 def _at_least(a: Summary, b: Summary) -> float:

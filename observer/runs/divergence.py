@@ -56,7 +56,7 @@ def _first(baseline: Run, run: Run, name: str, signal: str, tolerance: float) ->
         alike = _clipped(baseline, steps) == _clipped(run, steps)
         steps, rows_a, rows_b = steps[alike], rows_a[alike], rows_b[alike]
     groups = _shared_blocks(a, b)
-    columns_a, columns_b = ([table.groups.index(group) for group in groups] for table in (a, b))
+    columns_a, columns_b = (np.array([table.groups.index(group) for group in groups], np.intp) for table in (a, b))
     whole = bool(baseline.blocks and run.blocks)  # both are records, which leave nothing out
     compared = False
     for start in range(0, len(steps) if groups else 0, CHUNK):

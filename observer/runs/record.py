@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import pyarrow as pa
 
 from observer import storage
 from observer.records import Alert, Block, Figures
-from observer.runs.run import Run, RunError
+from observer.runs.run import Progress, Run, RunError
 from observer.summary import Summary
 
 
@@ -68,7 +70,8 @@ class _Replay:
         self.finished = False
         self._names: dict[str, tuple[str, ...]] = {}
 
-    def read_segment(self, segment: int) -> None:
+    def read_segment(self, segment: int, progress: Progress, start: int, total: int) -> None:
+        """Replay one segment, whose figures begin at byte `start` of the record's `total`."""
         journal = storage.journal_path(self.directory, segment)
         paths = {stream: storage.stream_path(self.directory, segment, stream) for stream in storage.SCHEMAS}
         lost: dict[str, list[int]] = defaultdict(list)
@@ -81,6 +84,7 @@ class _Replay:
                 batch = _Batch(paths[stream], stream, entry["offset"], entry["length"], entry["crc"])
                 listed[stream] = batch.offset + batch.length
                 lost[stream] += self._add_batch(batch, entry)
+                progress(start + listed["figures"], total)
             else:
                 self._apply(entry)
         if bad_lines:
@@ -136,7 +140,12 @@ class _Replay:
         self.alerts = [alert for alert in self.alerts if alert.step < step]
 
 
-def read_record(directory: Path, name: str = "") -> Run:
+def record_name(run_name: str, folder: str) -> str:
+    """The name of the record in a W&B run's files/observer, or in files/observer-{name} for a named Observer."""
+    return run_name + re.sub(r"^observer(-|$)|^", "/", folder, count=1).rstrip("/")
+
+
+def read_record(directory: Path, name: str = "", progress: Progress = lambda done, total: None) -> Run:
     """The run in a record's directory, called `name` if it has none. No sketch is read until it is asked for."""
     replay, numbers = _Replay(directory.resolve()), storage.segments(directory)
     if not numbers:
@@ -145,8 +154,10 @@ def read_record(directory: Path, name: str = "") -> Run:
         replay.problems.append(
             f"Of {numbers[-1] + 1} segments, only {len(numbers)} have a journal; the others are missing."
         )
-    for segment in numbers:
-        replay.read_segment(segment)
+    streams = [storage.stream_path(directory, segment, "figures") for segment in numbers]
+    starts = list(accumulate((path.stat().st_size if path.is_file() else 0 for path in streams), initial=0))
+    for segment, start in zip(numbers, starts, strict=False):
+        replay.read_segment(segment, progress, start, starts[-1])
     summaries: dict[str, dict[int, Any]] = defaultdict(dict)
     for (signal, step), batches in replay.summaries.items():
         summaries[signal][step] = partial(

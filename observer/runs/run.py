@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from observer.records import TOTAL, Alert, Block, Figures, StepRecord
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
 
 Rows = Sequence[tuple[int, Figures]]  # by step; where two give the same figure, the later one holds
 SummaryReader = Callable[[], Mapping[str, Summary]]
+Progress = Callable[[int, int], object]  # is told how much is done, of how much
+
+BATCH_ROWS = 1 << 18
+FIGURE_SCHEMA = pa.schema(
+    {"step": pa.int64()}
+    | dict.fromkeys(("signal", "statistic", "group"), pa.string())
+    | {"value": pa.float64(), "estimated": pa.bool_()}
+)
 
 
 class RunError(ValueError):
@@ -63,6 +72,7 @@ class Run:
     dataset: dict[str, Any] | None = None  # the profile of its training data
     problems: list[str] = field(default_factory=list)  # what is missing or damaged, in sentences
     approximate: bool = False  # its summaries were rebuilt from coarse histograms
+    unsigned: frozenset[str] = frozenset()  # the signals whose summaries are of magnitudes, from log2|x| histograms
     finished: bool = False  # it was closed in order
 
     @cached_property
@@ -180,22 +190,22 @@ class Run:
 
         The figures of the whole run have the signal "scalar", and their name as the statistic.
         """
-        import pyarrow as pa
+        return pa.Table.from_batches(self.batches(), FIGURE_SCHEMA)
 
-        text = {name: pa.string() for name in ("signal", "statistic", "group")}
-        schema = pa.schema({"step": pa.int64(), **text, "value": pa.float64(), "estimated": pa.bool_()})
-        batches = []
+    def batches(self) -> Iterator[Any]:
+        """The rows of `to_arrow` as `pyarrow.RecordBatch`es, for a run too long to hold as one table."""
         for signal, statistic in self._figures:
             table = self._scalars if signal == SCALAR else self.table(signal, statistic)
-            rows, columns = np.nonzero(table.present)
-            names, count = pa.array(table.groups, pa.string()).take(columns), len(rows)
-            if signal == SCALAR:
-                labels = [pa.repeat("scalar", count), names, pa.repeat(TOTAL, count)]
-            else:
-                labels = [pa.repeat(signal, count), pa.repeat(statistic, count), names]
-            figures = table.values[rows, columns], table.estimated[rows, columns]
-            batches.append(pa.record_batch([table.steps[rows], *labels, *figures], schema))
-        return pa.Table.from_batches(batches, schema)
+            groups, height = pa.array(table.groups, pa.string()), max(BATCH_ROWS // max(len(table.groups), 1), 1)
+            for start in range(0, len(table.steps), height):
+                rows, columns = np.nonzero(table.present[start : start + height])
+                rows, names, count = rows + start, groups.take(columns), len(rows)
+                if signal == SCALAR:
+                    labels = [pa.repeat("scalar", count), names, pa.repeat(TOTAL, count)]
+                else:
+                    labels = [pa.repeat(signal, count), pa.repeat(statistic, count), names]
+                figures = table.values[rows, columns], table.estimated[rows, columns]
+                yield pa.record_batch([table.steps[rows], *labels, *figures], FIGURE_SCHEMA)
 
     def to_dataset(self) -> datasets.Dataset:
         """The table of `to_arrow`, as a `datasets.Dataset`."""
@@ -203,9 +213,15 @@ class Run:
 
         return datasets.Dataset(self.to_arrow())
 
+    def _repr_html_(self) -> str:
+        from observer.runs.overview import overview_html
+
+        return overview_html(self)
+
     def __repr__(self) -> str:
         steps = f"steps {self.steps[0]} to {self.steps[-1]}" if self.steps else "no steps"
-        return f"<Run {self.name!r}: {steps}, {len(self.groups)} groups, {len(self.alerts)} alerts>"
+        marks = ", approximate" * self.approximate + f", {len(self.problems)} problems" * bool(self.problems)
+        return f"<Run {self.name!r}: {steps}, {len(self.groups)} groups, {len(self.alerts)} alerts{marks}>"
 
 
 def _group_lists(many: Iterable[Rows]) -> list[tuple[str, ...]]:

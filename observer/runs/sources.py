@@ -1,22 +1,156 @@
-"""Finds the run that a path names."""
+"""Finds the run that a path, an address or a URL names."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
+from typing import TypeAlias
 
 from observer import storage
-from observer.runs.record import read_record
-from observer.runs.run import Run, RunError
+from observer.runs.record import read_record, record_name
+from observer.runs.run import Progress, Run, RunError
+from observer.runs.wandb_api import fetch_run, is_url, parse_address
+from observer.runs.wandb_file import read_wandb_file
+
+Source: TypeAlias = "str | os.PathLike[str] | Run"
+
+MAX_DEPTH = 4  # folders below a parent folder
+MAX_ENTRIES = 100_000  # files and folders looked at on the way
+
+_RUN_FOLDER = re.compile(r"(?:offline-)?run-\d{8}_\d{6}-(.+)")
+_RECORD_FILE = re.compile(r"\d+\.(?:journal\.jsonl|\w+\.arrows)")
 
 
-def load(source: str | os.PathLike[str] | Run) -> Run:
-    """Read a run from its record's directory, or from the W&B run folder that holds the record."""
+def load(source: Source) -> Run:
+    """Read a run.
+
+    `source` is a record's directory, a W&B run folder or `.wandb` file, a folder that holds just one of these,
+    `entity/project/run_id`, or the URL of a W&B run. A W&B run gives its record if it has one, and otherwise
+    what its history shows. Whatever is intact is read, and the rest is named in `Run.problems`.
+
+    Raises:
+        RunError: If there is no run to read. Its message is one line that names the cause.
+    """
+    return read_source(source, lambda done, total: None)
+
+
+def read_source(source: Source, progress: Progress) -> Run:
+    """`load`, telling `progress` how far it is."""
     if isinstance(source, Run):
         return source
-    path = Path(source).expanduser()
-    for directory in (path, path / "observer", path / "files" / "observer"):
-        if storage.segments(directory):
-            home = directory.resolve().parent
-            return read_record(directory, home.parent.name.rpartition("-")[2] if home.name == "files" else "")
-    raise RunError(f"{path} holds no record." if path.exists() else f"{path} does not exist.")
+    if not isinstance(source, str | os.PathLike):
+        raise RunError(f"A run is named by a path, entity/project/run_id or a URL, not by a {type(source).__name__}.")
+    text = os.fsdecode(source)
+    if not text.strip():
+        raise RunError("The name of the run is empty. Give a path, entity/project/run_id or a URL.")
+    path = Path(os.path.expanduser(text))
+    try:
+        if path.exists():
+            return _read_path(path, progress)
+        # A misspelt name in a folder that exists is not worth a request to W&B.
+        remote = isinstance(source, str) and (is_url(text.strip()) or not path.parent.is_dir())
+    except OSError as error:
+        raise RunError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from error
+    if remote and (address := parse_address(text.strip())):
+        return fetch_run(address, progress)
+    raise RunError(f"{path} does not exist. Give a run's folder, a .wandb file, entity/project/run_id or a URL.")
+
+
+def _read_path(path: Path, progress: Progress) -> Run:
+    if path.is_dir():
+        found = _find_runs(path)
+        if not found:
+            raise RunError(f"{path} holds no record and no W&B run.")
+        path = _only(found, path, "runs")
+    elif not path.is_file():
+        raise RunError(f"{path} is neither a file nor a folder.")
+    elif _RECORD_FILE.fullmatch(path.name):
+        path = path.parent
+    if path.is_file():
+        # The record beside a file is exact, but only the file that W&B put there is known to be of the same run.
+        own = [path.name] == [each.name for each in _wandb_files(path.parent)]
+        return _read_run_folder(path.parent, progress) if own else read_wandb_file(path, _run_id(path), progress)
+    if storage.segments(path) or not _is_run_folder(path):
+        return read_record(path, _name_of_record(path.resolve()), progress)
+    return _read_run_folder(path, progress)
+
+
+def _only(found: list[Path], where: Path, what: str) -> Path:
+    if len(found) > 1:
+        listed = ", ".join(map(str, found[:5])) + (", ..." if len(found) > 5 else "")
+        raise RunError(f"{where} holds {len(found)} {what}. Choose one: {listed}")
+    return found[0]
+
+
+def _wandb_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.wandb") if path.is_file())
+
+
+def _records_in(folder: Path) -> list[Path]:
+    """The records among the files of a W&B run."""
+    return sorted(path for path in (folder / "files").glob("observer*") if storage.segments(path))
+
+
+def _is_run_folder(folder: Path) -> bool:
+    return len(_wandb_files(folder)) == 1 and (folder / "files").is_dir()
+
+
+def _run_id(path: Path) -> str:
+    return path.stem.removeprefix("run-")
+
+
+def _name_of_record(directory: Path) -> str:
+    """An offline run has no name, and each keeps its record in files/observer. So its id names the record."""
+    if directory.parent.name != "files":
+        return directory.name
+    folder = directory.parent.parent
+    match = _RUN_FOLDER.fullmatch(folder.name)
+    return record_name(match[1] if match else folder.name, directory.name)
+
+
+def _read_run_folder(folder: Path, progress: Progress) -> Run:
+    record = None
+    if records := _records_in(folder):
+        directory = _only(records, folder, "records")
+        record = read_record(directory, _name_of_record(directory.resolve()), progress)
+        if record.groups:
+            return record
+    (file,) = _wandb_files(folder)
+    if record is not None and not file.stat().st_size:
+        return record
+    run = read_wandb_file(file, _run_id(file), progress)
+    run.problems += record.problems if record else []
+    return run
+
+
+def _find_runs(root: Path) -> list[Path]:
+    """The records, W&B run folders and loose `.wandb` files in a folder, or the folder itself if it is one."""
+    found: list[Path] = []
+    level, seen, looked_at = [root], {root.resolve()}, 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Path] = []
+        for folder in level:
+            try:
+                with os.scandir(folder) as listing:
+                    entries = [entry for entry, _ in zip(listing, range(MAX_ENTRIES + 1), strict=False)]
+            except OSError:
+                if folder is root:
+                    raise
+                continue
+            if (looked_at := looked_at + len(entries)) > MAX_ENTRIES:
+                raise RunError(f"{root} holds more than {MAX_ENTRIES:,} files to search. Give the run's own folder.")
+            files = sorted(Path(entry) for entry in entries if entry.name.endswith(".wandb") and entry.is_file())
+            is_record = any(entry.name.endswith(".journal.jsonl") for entry in entries) and storage.segments(folder)
+            if is_record or (files and _is_run_folder(folder)):
+                found.append(folder)
+            else:
+                found += files
+                below += [Path(entry) for entry in entries if not entry.name.startswith(".") and os.path.isdir(entry)]
+        level = []
+        # A link such as latest-run names a run that is there already.
+        for folder in sorted(below, key=lambda folder: (folder.is_symlink(), folder)):
+            if (real := folder.resolve()) not in seen:
+                seen.add(real)
+                level.append(folder)
+    return found

@@ -1,0 +1,32 @@
+"""`observer dashboard`: a W&B workspace for the recorder's charts."""
+
+from __future__ import annotations
+
+import click
+
+from observer.cli import terminal
+from observer.cli.terminal import say
+
+
+@click.command(short_help="Build a W&B workspace for the recorder's charts.")
+@click.argument("target", metavar="ENTITY/PROJECT")
+@click.option("--run", "source", metavar="RUN", help="Take the layers and signals from this run.")
+@click.option("--dry-run", is_flag=True, help="Show the workspace, and save nothing to W&B.")
+@terminal.json_option
+def dashboard(target: str, source: str | None, dry_run: bool, as_json: bool) -> None:
+    """Save a workspace with the recorder's charts in a W&B project.
+
+    It needs the extra torch-observer[dashboard].
+    """
+    from observer.report.dashboard import build_dashboard
+
+    result = build_dashboard(target, run=None if source is None else terminal.read(source), dry_run=dry_run)
+    if as_json:
+        terminal.print_json(result)
+        return
+    for section in result["sections"]:
+        say(section["name"], "bold")
+        for panel in section["panels"]:
+            say(str(panel), indent=2)
+    say()
+    say(f"Saved: {result['url']}" if result["url"] else "This was a dry run: nothing was saved.")

@@ -1,0 +1,110 @@
+"""`observer export`: a run as a table."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from observer.cli import terminal
+
+if TYPE_CHECKING:
+    from observer.runs.run import Run
+
+FORMATS = ("csv", "parquet")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".observer-{os.getpid()}.part")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_names(run: Run, wanted: dict[str, tuple[str, ...]], *, histograms: bool) -> None:
+    signals = [signal for signal in run.signals if run.summary_steps(signal) or not histograms]
+    known: dict[str, Collection[str]] = {
+        "signal": signals + ["scalar"] * (bool(run.scalars) and not histograms),
+        "statistic": dict.fromkeys([name for own in run.signals.values() for name in own] + run.scalars),
+        "group": run.groups,
+    }
+    if not known["signal"]:
+        raise ValueError(" ".join([f"{run.name} has no {'histograms' if histograms else 'figures'}.", *run.problems]))
+    for column, names in wanted.items():
+        for name in (each for each in names if each not in known[column]):
+            near = get_close_matches(name, known[column], 8, 0.0) if len(known[column]) > 16 else known[column]
+            raise ValueError(f"{run.name} has no {column} {name!r}. It has, among others: {', '.join(near)}.")
+
+
+def _counted(batches: Iterable[Any], total: int, report: Callable[[int, int], object]) -> Iterator[Any]:
+    for done, batch in enumerate(batches):
+        report(done, total)
+        yield batch
+
+
+@click.command(short_help="Write a run's figures or histograms as CSV or Parquet.")
+@click.argument("source", metavar="RUN")
+@click.option("-o", "--output", type=terminal.FILE, help="The file to write.  [default: CSV on standard output]")
+@click.option("--format", "file_format", type=click.Choice(FORMATS), help="[default: by the file's ending]")
+@click.option("--histograms", is_flag=True, help="Write the counts of each snapshot, in place of the figures.")
+@click.option("--signal", multiple=True, help="Only this signal. Can be repeated.")
+@click.option("--statistic", multiple=True, help="Only this statistic. Can be repeated.")
+@click.option("--group", multiple=True, help="Only this group. Can be repeated.")
+@terminal.json_option
+def export(
+    source: str,
+    output: Path | None,
+    file_format: str | None,
+    histograms: bool,
+    as_json: bool,
+    **wanted: tuple[str, ...],
+) -> None:
+    """Write RUN as a table with one figure in each row: step, signal, statistic, group, value, estimated.
+
+    With --histograms a row is one bucket: step, signal, group, low, high, count, estimated.
+    """
+    from observer.runs.export import histogram_batches, select, write_table
+
+    output = None if output == Path("-") else output
+    if output is None and (as_json or file_format == "parquet"):
+        raise ValueError(f"{'--json' if as_json else 'Parquet'} needs a file for the table. Add --output FILE.")
+    if histograms and wanted["statistic"]:
+        raise ValueError("Histograms have no statistics. Leave out --statistic or --histograms.")
+    output = terminal.check_output(output, () if file_format else [f".{each}" for each in FORMATS])
+    file_format = file_format or (output.suffix[1:].lower() if output else "csv")
+    run = terminal.read(source)
+    _check_names(run, wanted, histograms=histograms)
+    signals = list(dict.fromkeys(wanted["signal"] or run.signals))
+    batches = select(histogram_batches(run, signals) if histograms else run.batches(), wanted)
+    if output is None:
+        rows = write_table(batches, sys.stdout.buffer, file_format, histograms=histograms)
+        sys.stdout.buffer.flush()
+    else:
+        total = sum(len(run.summary_steps(signal)) for signal in signals) if histograms else 0
+        with terminal.working(f"Writing {output}") as report, _replacing(output) as file:
+            rows = write_table(_counted(batches, total, report), file, file_format, histograms=histograms)
+    if as_json:
+        terminal.print_json({"path": output, "format": file_format, "rows": rows, "problems": run.problems})
+        return
+    if output:
+        terminal.say(f"Wrote {rows:,} rows to {output}.")
+    for problem in run.problems:
+        terminal.warn(problem)

@@ -1,0 +1,151 @@
+"""What the commands share: options, exit codes, and output in which names stay text."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from observer.runs.run import Run
+
+FINDINGS, ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+FILE = click.Path(dir_okay=False, path_type=Path)
+STEP = click.IntRange(0, 2**62)
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name cannot drive the terminal."""
+    spelt = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return spelt.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def one_line(text: str) -> str:
+    return printable(re.sub(r"\s*\n\s*", " ", text.strip()))
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+def _console() -> Console:
+    # In a pipe or a file nothing is wrapped, so that grep finds whole names.
+    return _Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def say(text: str = "", style: str = "", *, indent: int = 0) -> None:
+    line = Text(printable(text), style)
+    _console().print(Padding(line, (0, 0, 0, indent), expand=False) if indent else line)
+
+
+def note(text: str) -> None:
+    say(f"Note: {text}", "yellow")
+
+
+def warn(text: str) -> None:
+    """For a command whose standard output is its data."""
+    click.echo(f"Note: {one_line(text)}", err=True)
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[str]], *, names: int = 1) -> None:
+    """A table whose first `names` columns are text and the others numbers. Text is folded, never cut."""
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD if header else None, show_header=bool(header), show_edge=False, pad_edge=False)
+    for index, title in enumerate(header or [""] * names):
+        is_name = index < names
+        lines = Text("\n".join(map(printable, title.split("\n"))))
+        table.add_column(lines, justify="left" if is_name else "right", overflow="fold", no_wrap=not is_name)
+    for row in cells:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(each) for each in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def print_json(value: Any) -> None:
+    """JSON has no NaN or infinity, so they are written as the strings that W&B uses for them."""
+    click.echo(json.dumps(_strict(value), indent=2, allow_nan=False))
+
+
+@contextmanager
+def working(what: str) -> Iterator[Callable[[int, int], object]]:
+    """A progress bar on standard error, if that is a terminal. It appears at the first report and then goes."""
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task = bar.add_task(printable(what), total=None)
+
+    def report(done: int, total: int) -> None:
+        """A total of 0 means that it is not known."""
+        if console.is_terminal:
+            bar.update(task, completed=done, total=total or None)
+            bar.start()
+
+    try:
+        yield report
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+@contextmanager
+def busy(what: str) -> Iterator[None]:
+    """`working`, for work of unknown length."""
+    with working(what) as report:
+        report(0, 0)
+        yield
+
+
+def read(source: str) -> Run:
+    """Load a run, showing progress."""
+    from observer.runs.sources import read_source
+
+    with working(f"Reading {source}") as report:
+        return read_source(source, report)
+
+
+def check_output(path: Path | None, suffixes: Sequence[str] = ()) -> Path | None:
+    """Refuse an output path before the work and not after it."""
+    if path is None:
+        return None
+    path = path.expanduser()
+    if not path.parent.is_dir():
+        raise ValueError(f"{path} cannot be written: the folder {path.parent} does not exist.")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ValueError(f"{path} must end in {' or '.join(suffixes)}.")
+    return path
+
+
+def save_report(runs: Sequence[Run], path: Path, signal: str, step: int | None) -> Path:
+    with busy(f"Writing {path}"):
+        from observer.report.page import write_report
+
+        return write_report(runs, path, signal=signal, step=step)

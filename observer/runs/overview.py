@@ -1,0 +1,94 @@
+"""A run at a glance, for a notebook and for `observer show`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from observer.runs.run import Run
+
+COLUMNS = (("gradient", "norm"), ("weight", "norm"), ("update", "ratio"))
+MOST_ROWS = 30  # in a notebook
+
+
+@dataclass(frozen=True)
+class Column:
+    """One statistic of every group that has it, at one step."""
+
+    signal: str
+    statistic: str
+    step: int
+    values: dict[str, float]
+    estimated: list[str]  # the groups whose value is an estimate
+
+    def text(self, group: str) -> str:
+        """A value for display, with a tilde if it is an estimate."""
+        return "~" * (group in self.estimated) + number(self.values[group]) if group in self.values else ""
+
+
+def number(value: float) -> str:
+    """Four significant digits, but a count in full."""
+    return f"{value:,.0f}" if math.isfinite(value) and value.is_integer() and abs(value) < 1e12 else f"{value:.4g}"
+
+
+def column(run: Run, signal: str, statistic: str, step: int | None = None) -> Column:
+    """A statistic at the nearest step that has it; by default at the last."""
+    table = run.table(signal, statistic)
+    row = -1 if step is None else int(np.abs(table.steps - float(step)).argmin())
+    cells = [(group, index) for index, group in enumerate(table.groups) if table.present[row, index]]
+    values = {group: float(table.values[row, index]) for group, index in cells}
+    estimated = [group for group, index in cells if table.estimated[row, index]]
+    return Column(signal, statistic, int(table.steps[row]), values, estimated)
+
+
+def main_columns(run: Run, step: int | None = None) -> list[Column]:
+    """Those of `COLUMNS` that the run has; if it has none, the first statistic of each signal."""
+    signals = run.signals
+    wanted = [(signal, statistic) for signal, statistic in COLUMNS if statistic in signals.get(signal, ())]
+    wanted = wanted or [(signal, own[0]) for signal, own in signals.items() if own]
+    return [column(run, signal, statistic, step) for signal, statistic in wanted]
+
+
+def facts(run: Run) -> dict[str, str]:
+    """What there is to say of the whole run, under short headings."""
+    span = f"{run.steps[0]:,} to {run.steps[-1]:,} ({len(run.steps):,} recorded)" if run.steps else "none"
+    found = {"Source": run.source, "Steps": span + ("" if run.finished else "; still running, or not closed")}
+    if "loss" in run.scalars:
+        losses = list(run.scalar("loss").values())
+        found["Loss"] = f"{number(losses[0])} at first, {number(losses[-1])} at last"
+    found["Groups"] = f"{len(run.groups):,}"
+    counts = {signal: len(run.summary_steps(signal)) for signal in run.signals}
+    found["Snapshots"] = ", ".join(f"{signal} {count:,}" for signal, count in counts.items() if count) or "none"
+    if run.approximate:
+        found["Snapshots"] += "; approximate, rebuilt from W&B histograms"
+    if run.after_clipping:
+        found["Gradients"] = "read after clipping"
+    return found
+
+
+def _table(rows: list[list[str]], header: list[str] | None = None) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        aligned = (("left" if header is None or not index else "right", cell) for index, cell in enumerate(cells))
+        inner = "".join(f'<{tag} style="text-align:{side}">{escape(cell)}</{tag}>' for side, cell in aligned)
+        return f"<tr>{inner}</tr>"
+
+    head = f"<thead>{line('th', header)}</thead>" if header else ""
+    return f"<table>{head}<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
+
+
+def overview_html(run: Run) -> str:
+    """The facts, the alerts and each group's last figures."""
+    rows = [list(fact) for fact in facts(run).items()]
+    rows += [["Problem", problem] for problem in run.problems]
+    rows += [["Alert", str(alert)] for alert in run.alerts[:5]]
+    rows += [["", f"and {len(run.alerts) - 5} more in run.alerts"]] * (len(run.alerts) > 5)
+    html = f"<p><b>{escape(run.name)}</b></p>{_table(rows)}"
+    if columns := main_columns(run):
+        rows = [[run.label(group), *(each.text(group) for each in columns)] for group in run.groups[:MOST_ROWS]]
+        rows += [[f"and {len(run.groups) - MOST_ROWS} more in run.groups"]] * (len(run.groups) > MOST_ROWS)
+        html += _table(rows, ["group", *(f"{each.signal} {each.statistic}, step {each.step}" for each in columns)])
+    # Without these classes, Jupyter typesets whatever stands between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'

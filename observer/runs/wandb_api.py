@@ -1,0 +1,167 @@
+"""Fetches a run from a W&B server, through wandb's public API client."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from observer.runs.history import History
+from observer.runs.record import read_record, record_name
+from observer.runs.run import Progress, Run, RunError
+
+MAX_ROWS = 20_000_000
+MAX_DOWNLOAD_BYTES = 16 << 30
+PAGE_ROWS = 500
+
+_PART = r"[^/\\\s.~:][^/\\:]*"
+_ADDRESS = re.compile(rf"({_PART})/({_PART})/(?:runs/)?({_PART})(?:/(observer(?:-[\w -]+)?))?")
+_URL_PATH = re.compile(r".*/([^/]+)/([^/]+)/runs/([^/]+)(?:/.*)?")
+_RECORD_FILE = re.compile(r"(observer(?:-[\w -]+)?)/\d+\.(?:journal\.jsonl|\w+\.arrows)")
+
+
+@dataclass(frozen=True)
+class Address:
+    """A run on the server that wandb is set up for."""
+
+    path: str  # entity/project/run_id
+    record: str | None = None  # the folder among its files, if it has several records
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.record}" if self.record else self.path
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match(r"https?://|(www\.)?wandb\.ai/", text, re.I))
+
+
+def parse_address(text: str) -> Address | None:
+    """The run that `entity/project/run_id` or a pasted URL names.
+
+    A URL's host is not used, so that a link cannot send the user's key to a server of its choosing.
+    """
+    if not is_url(text):
+        match = _ADDRESS.fullmatch(text.rstrip("/"))
+        return Address("/".join(match.groups()[:3]), match[4]) if match and not text.endswith(".wandb") else None
+    try:
+        match = _URL_PATH.fullmatch(urlsplit(text).path)
+    except ValueError:
+        match = None
+    if not match:
+        raise RunError(f"{text} is not the URL of a W&B run, which has the form .../entity/project/runs/run_id.")
+    return Address("/".join(map(unquote, match.groups())))
+
+
+def _download(files: list[Any], address: Address, progress: Progress) -> Path:
+    """Fetch a record's files into a new temporary folder."""
+    done, total = 0, sum(file.size for file in files)
+    if total > MAX_DOWNLOAD_BYTES:
+        raise RunError(
+            f"The record of {address} has {total / 2**30:.1f} GiB, and the limit is {MAX_DOWNLOAD_BYTES >> 30} GiB."
+        )
+    root = Path(tempfile.mkdtemp(prefix="observer-"))
+    try:
+        # Journals first: while a run goes on, the streams then hold all that they list.
+        for file in sorted(files, key=lambda file: not file.name.endswith(".jsonl")):
+            progress(done, total)
+            file.download(str(root), replace=True).close()
+            done += file.size
+    except BaseException:
+        shutil.rmtree(root, ignore_errors=True)
+        raise
+    return root
+
+
+def _fetch_record(remote: Any, address: Address, progress: Progress) -> Run | None:
+    records = defaultdict(list)
+    for file in remote.files(pattern="observer%"):
+        if match := _RECORD_FILE.fullmatch(file.name):
+            records[match[1]].append(file)
+    choices = ", ".join(f"{address.path}/{name}" for name in records)
+    if address.record and address.record not in records:
+        raise RunError(f"{address.path} has no record {address.record!r}. It has: {choices or 'none'}.")
+    if len(records) > 1 and not address.record:
+        raise RunError(f"{address.path} has {len(records)} records. Choose one: {choices}.")
+    folder = address.record or next(iter(records), None)
+    if folder is None or not any(file.name.endswith(".jsonl") for file in records[folder]):
+        return None
+    root = _download(records[folder], address, progress)
+    try:
+        run = read_record(root / folder)
+    except BaseException:
+        shutil.rmtree(root, ignore_errors=True)
+        raise
+    weakref.finalize(run, shutil.rmtree, root, ignore_errors=True)  # its sketches are read on demand
+    run.name, run.source = record_name(remote.name or remote.id, folder), str(address)
+    return run
+
+
+def _bind_axes(remote: Any, history: History) -> None:
+    """A run's config keeps its `define_metric` calls, with protobuf field numbers for names."""
+    internal = (remote.rawconfig or {}).get("_wandb")
+    metrics = internal.get("m") if isinstance(internal, dict) else None
+    metrics = [each if isinstance(each, dict) else {} for each in metrics] if isinstance(metrics, list) else []
+    for metric in metrics:
+        key, axis, index = metric.get("1"), metric.get("4"), metric.get("5")
+        if isinstance(index, int) and 0 < index <= len(metrics):
+            axis = metrics[index - 1].get("1")
+        if isinstance(key, str) and isinstance(axis, str):
+            history.bind(key, axis)
+
+
+def _fetch_history(remote: Any, address: Address, progress: Progress) -> Run:
+    history, last = History(str(address)), remote.lastHistoryStep
+    rows = getattr(remote, "historyLineCount", None) or last + 1
+    if rows > MAX_ROWS:
+        raise RunError(f"{address} has {rows:,} rows, and the limit is {MAX_ROWS:,}.")
+    _bind_axes(remote, history)
+    # A page is a span of steps, and some runs count their steps in tokens.
+    span = min(PAGE_ROWS * max((last + 1) // max(rows, 1), 1), 2**30)
+    problems, reached = [], None
+    try:
+        for row in remote.scan_history(page_size=span) if last >= 0 else ():
+            history.add(row)
+            reached = row.get("_step")
+            progress(reached or 0, last)
+    except RunError:
+        raise
+    except Exception as error:
+        if reached is None:
+            raise
+        problems.append(f"The rows after W&B's step {reached} could not be fetched: {_cause(error)}")
+    return history.to_run(remote.name or remote.id, problems, finished=remote.state == "finished")
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    if "Could not find run" in text:
+        return "there is no such run, or your account may not see it."
+    if re.search(r"\b429\b|rate limit", text, re.I):
+        return f"W&B is limiting requests; try again in a minute ({text})."
+    if re.search(r"\b40[13]\b|permission", text, re.I):
+        return f"permission was denied; check `wandb login` ({text})."
+    return f"{text}."
+
+
+def fetch_run(address: Address, progress: Progress) -> Run:
+    """The record among a run's files if there is one, else what its history shows."""
+    import wandb
+
+    try:
+        remote = wandb.Api().run(address.path)
+        record = _fetch_record(remote, address, progress)
+        if record is not None and record.groups:
+            return record
+        run = _fetch_history(remote, address, progress)
+    except RunError:
+        raise
+    except Exception as error:  # the client raises many kinds, not all of them its own
+        raise RunError(f"{address} is no local path, and W&B did not give it: {_cause(error)}") from error
+    run.problems += record.problems if record else []
+    return run

@@ -1,0 +1,150 @@
+"""Reads a `.wandb` file, for which wandb has no Python reader.
+
+After a 7-byte header the file is a LevelDB log: blocks of 32,768 bytes, counted from the file's start, that hold
+checksummed chunks. One or several chunks make a record, which is a protobuf message.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from observer.runs.history import History
+from observer.runs.run import Progress, Run, RunError
+
+MAX_FILE_BYTES = 16 << 30
+MAX_RECORD_BYTES = 256 << 20  # W&B advises at most 25 MB in one call of `log`
+
+MAGIC = b":W&B\xe1\xbe"
+BLOCK = 32768
+WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
+_CHUNK = struct.Struct("<IHB")  # checksum, length, type
+
+
+@dataclass
+class Damage:
+    """What a file lacks, as far as it has been read."""
+
+    places: int = 0  # stretches that were skipped
+    cut_off: bool = False  # it ends within a record
+    oversized: int = 0
+
+
+def _chunks(file: BinaryIO, damage: Damage) -> Iterator[tuple[int, bytes] | None]:
+    """Each chunk's type and data, with None for whatever is damaged."""
+    for number in count():
+        block = file.read(BLOCK)
+        at = 0 if number else len(MAGIC) + 1
+        while at + _CHUNK.size <= len(block):
+            checksum, length, kind = _CHUNK.unpack_from(block, at)
+            end = at + _CHUNK.size + length
+            if WHOLE <= kind <= LAST and end <= len(block) and zlib.crc32(block[at + 6 : end]) == checksum:
+                yield kind, block[at + _CHUNK.size : end]
+            elif len(block) < end <= BLOCK:
+                break
+            else:
+                yield None
+                if not length or not WHOLE <= kind <= LAST:  # then the length is not to be trusted either
+                    end = BLOCK
+            at = end
+        if len(block) < BLOCK:
+            damage.cut_off = at < len(block)
+            return
+
+
+def read_payloads(file: BinaryIO, damage: Damage) -> Iterator[bytes]:
+    """The intact records of a file, from its start. Reading goes on after damage, at the next block at the latest."""
+    parts: list[bytes] | None = None  # of the record that has begun
+    size, skipping = 0, False
+    for chunk in _chunks(file, damage):
+        kind, data = chunk or (None, b"")
+        begins = kind in (WHOLE, FIRST)
+        if kind is None or begins == (parts is not None):
+            damage.places += not skipping
+            parts, skipping = None, True
+        if begins:
+            parts, size, skipping = [], 0, False
+        if parts is None:
+            continue
+        parts.append(data)
+        if (size := size + len(data)) > MAX_RECORD_BYTES:
+            damage.oversized += 1
+            parts, skipping = None, True
+        elif kind in (WHOLE, LAST):
+            yield b"".join(parts)
+            parts = None
+    damage.cut_off |= parts is not None
+
+
+def _value(item: Any) -> Any:
+    if text := item.value_json or item.json:
+        return json.loads(text)
+    # With the setting x_history_value_encoding_typed, a value has a field of its own type.
+    return next((getattr(item, name) for name in ("number", "integer", "text") if item.HasField(name)), None)
+
+
+def _row(record: Any, history: History) -> dict[str, Any]:
+    """The items of a history record that are of use. Each part of a histogram is an item of its own."""
+    row: dict[str, Any] = {"_step": record.step.num} if record.HasField("step") else {}
+    for item in record.item:
+        key, *inner = item.nested_key or [item.key]
+        if not history.wants(key):
+            continue
+        target = row
+        for name in inner:
+            if not isinstance(target.get(key), dict):
+                target[key] = {}
+            target, key = target[key], name
+        target[key] = _value(item)
+    return row
+
+
+def _check(path: Path, header: bytes, size: int) -> None:
+    if not size:
+        raise RunError(f"{path} is empty. If the run has just begun, W&B has not written to it yet.")
+    if not header.startswith(MAGIC[: len(header)]):
+        raise RunError(f"{path} is not a W&B run file, and no record's directory.")
+    if header[len(MAGIC) :] not in (b"", b"\0"):
+        raise RunError(f"{path} is in version {header[-1]} of W&B's format, and only version 0 can be read.")
+    if size > MAX_FILE_BYTES:
+        raise RunError(f"{path} has {size / 2**30:.1f} GiB, and the limit is {MAX_FILE_BYTES >> 30} GiB.")
+
+
+def read_wandb_file(path: Path, name: str, progress: Progress) -> Run:
+    """The run that a `.wandb` file's history describes, called `name` if it has no name of its own."""
+    size, history, damage, finished = path.stat().st_size, History(str(path)), Damage(), False
+    with path.open("rb") as file:
+        _check(path, file.read(len(MAGIC) + 1), size)
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+        from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+
+        file.seek(0)
+        for payload in read_payloads(file, damage):
+            try:
+                record = Record.FromString(payload)
+                row = _row(record.history, history) if record.HasField("history") else None
+            except (DecodeError, ValueError, RecursionError):
+                damage.places += 1
+                continue
+            if row is not None:
+                history.add(row)
+                progress(file.tell(), size)
+            elif record.HasField("metric"):
+                history.bind(record.metric.name, record.metric.step_metric)
+            name = record.run.display_name or name
+            finished |= record.HasField("exit")
+    problems = []
+    if damage.places:
+        places = "one place" if damage.places == 1 else f"{damage.places} places"
+        problems.append(f"{path.name} is damaged in {places}; the rows there are missing.")
+    if damage.oversized:
+        problems.append(f"{path.name} has rows of over {MAX_RECORD_BYTES >> 20} MiB, which were left out.")
+    if damage.cut_off:
+        problems.append(f"{path.name} is cut off; its last rows are missing.")
+    return history.to_run(name, problems, finished=finished)
