@@ -15,10 +15,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from observer.alerting import AlertWarning as AlertWarning
     from observer.core import Observer as Observer
-    from observer.measure.meter import summarize as summarize
+    from observer.health import Thresholds as Thresholds
+    from observer.measure.shards import summarize as summarize
+    from observer.probes import ParameterNorm as ParameterNorm
+    from observer.probes import compute_gradient_norm_stats as compute_gradient_norm_stats
+    from observer.probes import compute_gradient_norms as compute_gradient_norms
+    from observer.probes import grad_norm as grad_norm
     from observer.records import Alert as Alert
     from observer.records import Histogram as Histogram
+    from observer.report.comparison import Comparison as Comparison
+    from observer.report.comparison import compare as compare
+    from observer.runs.diagnosis import diagnose as diagnose
     from observer.runs.run import Run as Run
     from observer.runs.run import RunError as RunError
     from observer.runs.sources import load as load
@@ -27,22 +36,33 @@ if TYPE_CHECKING:
     from observer.signals.functions import weight_norm_fn as weight_norm_fn
     from observer.signals.functions import weights_fn as weights_fn
     from observer.sinks import Sink as Sink
+    from observer.sinks.tensorboard import TensorBoardSink as TensorBoardSink
     from observer.summary import Summary as Summary
     from observer.trouble import ObserverWarning as ObserverWarning
 
 _HOMES = {
     "Alert": "records",
+    "AlertWarning": "alerting",
+    "Comparison": "report.comparison",
     "Histogram": "records",
     "Observer": "core",
     "ObserverWarning": "trouble",
+    "ParameterNorm": "probes",
     "Run": "runs.run",
     "RunError": "runs.run",
     "Sink": "sinks",
     "Summary": "summary",
+    "TensorBoardSink": "sinks.tensorboard",
+    "Thresholds": "health",
+    "compare": "report.comparison",
+    "compute_gradient_norm_stats": "probes",
+    "compute_gradient_norms": "probes",
+    "diagnose": "runs.diagnosis",
+    "grad_norm": "probes",
     "gradient_norm_fn": "signals.functions",
     "gradients_fn": "signals.functions",
     "load": "runs.sources",
-    "summarize": "measure.meter",
+    "summarize": "measure.shards",
     "weight_norm_fn": "signals.functions",
     "weights_fn": "signals.functions",
 }

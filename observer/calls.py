@@ -15,7 +15,6 @@ from torch import nn
 
 from observer import records
 from observer.groups.matching import Classes
-from observer.measure.meter import Meter
 from observer.outputs import Outputs
 from observer.recorder import Recorder
 from observer.records import MAX_BINS, Figures, Snapshot, StepRecord
@@ -94,7 +93,7 @@ def _log_histograms(
         raise SetupError(f"`data` must map each key to a list of tensors, and is a {type(data).__name__}.")
     outputs = _UNOWNED_OUTPUTS if calls is None else calls._outputs
     keyed = {records.histogram_key(section, prefix, key): tensors for key, tensors in data.items()}
-    values = Distributions.of_tensors(Meter(outputs.trouble), keyed).histograms(bins, scale)
+    values = Distributions.of_tensors(outputs.trouble, keyed).histograms(bins, scale)
     if calls is not None:
         calls._log(values, step)
     else:
@@ -144,7 +143,7 @@ class Calls:
             return self._query(signal, strategy, no_split_classes).distributions()
         results = self.get_something(name, strategy, no_split_classes)
         try:
-            return Distributions.of_tensors(Meter(self._subject.trouble), results)
+            return Distributions.of_tensors(self._subject.trouble, results)
         except TypeError as error:
             raise SetupError(f"The function {name!r} must give tensors. {error}") from error
 

@@ -190,7 +190,8 @@ class Observer(Calls):
         only = None if optimizer is None else innermost(optimizer)
         if only is not None and only not in self._subject.optimizers():
             raise SetupError("`optimizer` is none of this Observer's optimizers.")
-        self._recorder.step(loss, check_step(step), only, after_clipping=after_clipping)
+        if not self._subject.is_accumulating():
+            self._recorder.step(loss, check_step(step), only, after_clipping=after_clipping)
 
     def watch(self) -> Self:
         """Record every step from the optimizer's hooks. Gradients are labelled as seen after clipping."""

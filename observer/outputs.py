@@ -60,7 +60,7 @@ class Outputs:
             values = {named(self.name, key): value for key, value in values.items()}
         for sink in self.sinks:
             with self.trouble.guard(f"log to {type(sink).__name__}"):
-                sink.log(values, step)
+                sink.log(values, step + channel.offset)
         if self.run is None and not self.sinks:
             self.trouble.warn("no run", NO_RUN)
         self.to_wandb(lambda run: channel.log(run, values, step))

@@ -19,7 +19,7 @@ from observer.records import Block, named
 from observer.signals.activations import Activations
 from observer.signals.dataset import profile_dataset
 from observer.signals.gradients import held_by
-from observer.signals.step import Instruments, Step
+from observer.signals.step import Early, Instruments, Step
 from observer.sinks.charts import Charts, most_groups
 from observer.sinks.wandb import WandbSink, summarize_in
 
@@ -73,7 +73,7 @@ class Recorder:
         self._activations: Activations | None = None
         self._snapshot_requested = False
         self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
-        self._described: tuple[Groups, tuple[Block, ...], Groups] | None = None
+        self._described: tuple[Groups, tuple[Block, ...], Groups, list[int]] | None = None
         self._profiled: object = None
         self._charts = Charts()
         self._may_chart = False
@@ -166,7 +166,15 @@ class Recorder:
             or number // self._every > last // self._every
         )
 
-    def step(self, loss: Loss, number: int | None, only: Optimizer | None, *, after_clipping: bool) -> None:
+    def step(
+        self,
+        loss: Loss,
+        number: int | None,
+        only: Optimizer | None,
+        *,
+        after_clipping: bool,
+        early: Early | None = None,
+    ) -> None:
         """Open a step and read its gradients, or add the gradients of `only` to the open one."""
         step = self._open
         if step is not None and any(self._has_read(each) and _depth(each) for each in self._hooks):
@@ -189,10 +197,23 @@ class Recorder:
                 "that have moved. Call it between backward() and clipping.",
             )
         with self._trouble.guard("record a step"):
-            step.read_gradients(loss, only)
+            step.read_gradients(loss, only, early)
             # The optimizer's hooks do not fire on a step that the scaler skips. End it now if that costs no wait.
-            if step.is_complete or (len(self._hooks) == 1 and not step.transfer.waiting_bytes and step.overflowed()):
+            is_known = len(self._hooks) == 1 and step.meter.team is None and not step.transfer.waiting_bytes
+            if step.is_complete or (is_known and step.overflowed()):
                 self._end()
+
+    def read_early(self, number: int) -> Early | None:
+        """Read the gradients now, for a `step` that may follow after they were clipped."""
+        is_open = self._open is not None and self._open.number == number
+        with self._trouble.guard("record a step"):
+            return Early.read(self._tools, full=self.last_was_full if is_open else self._is_due(number))
+        return None
+
+    def end_step(self) -> None:
+        """End the open step, for a caller who knows that no further optimizer will step in it."""
+        self._end(abandoned=True)
+        self._arm()
 
     def _begin(self, number: int) -> None:
         groups = self._subject.groups("both")
@@ -217,13 +238,18 @@ class Recorder:
             if full or self._described is None or self._described[0] is not groups:
                 self._describe(groups)
             assert self._described is not None
-            self._open.blocks, self._open.charted = self._described[1:]
+            self._open.blocks, self._open.charted, self._open.sizes = self._described[1:]
         self.attach(recording=True)
 
     def _describe(self, groups: Groups) -> None:
         blocks = self._subject.describe(groups)
         if self._described is None or self._described[0] is not groups or self._described[1] != blocks:
-            self._described = (groups, blocks, groups.coarsened(most_groups(activations=self._wants_activations)))
+            self._described = (
+                groups,
+                blocks,
+                groups.coarsened(most_groups(activations=self._wants_activations)),
+                self._subject.sizes(groups),
+            )
 
     def _profile(self) -> None:
         dataset = self._subject.dataset
@@ -248,7 +274,7 @@ class Recorder:
 
     def deliver(self, *, wait: bool) -> None:
         """Hand on the steps whose results have arrived; with `wait`, all that have ended."""
-        while self._ended and (wait or self._ended[0].transfer.arrived()):
+        while self._ended and (wait or self._has_arrived(self._ended[0])):
             step, record = self._ended.popleft(), None
             with self._trouble.guard("record a step"):
                 record = step.record(step.groups)
@@ -259,8 +285,15 @@ class Recorder:
         self._chart()
 
     def catch_up(self) -> None:
-        """Deliver the steps that have ended, for a checkpoint."""
-        self.deliver(wait=True)
+        """Deliver the steps that have ended, for a checkpoint. One rank alone may ask, so no shards are merged."""
+        if not any(step.meter.team for step in self._ended):
+            self.deliver(wait=True)
+
+    def _has_arrived(self, step: Step) -> bool:
+        if step.meter.team is None:
+            return step.transfer.arrived()
+        # All ranks must merge a step at the same point, so from a GPU it is read exactly one step late.
+        return step is not self._ended[-1] or not any(each.is_cuda for each in step.groups.parameters)
 
     def _chart(self, *, last: bool = False) -> None:
         # One row for each training step at most, or W&B's step could overtake the user's.
@@ -286,10 +319,18 @@ class Recorder:
         self.next_step, self.last_step, self._stride = next_step, last_step, 1
         self._arm()
 
+    def _drop(self) -> None:
+        if self._open is not None:
+            self._open.drop()
+        self._open = None
+        self._ended.clear()
+
     def close(self) -> None:
         """End the open step, deliver everything and remove every hook."""
         self._wants_activations = self.watching = False
         try:
+            if sys.exception() is not None and any(step and step.meter.team for step in (self._open, *self._ended)):
+                self._drop()  # the other ranks may not be coming
             self._end()
             self.deliver(wait=True)
             self._chart(last=True)

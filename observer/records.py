@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TypeAlias
 
 import numpy as np
@@ -132,12 +133,20 @@ def histogram_key(section: str, prefix: str, key: object) -> str:
     return f"{section}{prefix}{key}"
 
 
-def scalar_key(name: str) -> str:
+# Scalars that say how a step's other figures were seen. Where one is set, those figures get other keys.
+LABELS = ("after_clipping", "loss_of_rank0", "activations_of_rank0")
+_UNLABELLED: Mapping[str, float] = MappingProxyType({})
+
+
+def scalar_key(name: str, labels: Mapping[str, float] = _UNLABELLED) -> str:
     """The recorder's key for a figure of the whole run."""
-    return f"recorder/{name}"
+    return f"recorder/rank0_{name}" if name == "loss" and labels.get("loss_of_rank0") else f"recorder/{name}"
 
 
-def chart_key(signal: str, statistic: str, group: str, *, after_clipping: bool = False) -> str:
+def chart_key(signal: str, statistic: str, group: str, labels: Mapping[str, float] = _UNLABELLED) -> str:
     """The recorder's key for a figure of one group. `statistic` is "histogram" for the log bins."""
-    stage = "clipped_" if after_clipping and signal == "gradient" else ""
-    return f"{stage}{signal}_{statistic}/{group}"
+    if signal == "gradient" and labels.get("after_clipping"):
+        signal = f"clipped_{signal}"
+    elif signal.startswith("activation") and labels.get("activations_of_rank0"):
+        signal = f"rank0_{signal}"
+    return f"{signal}_{statistic}/{group}"

@@ -28,7 +28,7 @@ class Group:
     spans: tuple[str, ...] = ()  # for a coarse group, the blocks in it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Groups:
     """Groups in order, over one list of parameters in which each comes once."""
 

@@ -66,18 +66,33 @@ class Node:
 _SCRIPTED = ("torch.jit", "ScriptModule")
 
 
-def _build(module: nn.Module, path: str, compiled: bool, above: frozenset[int]) -> Node:
+def _shards_of_gathered(modules: list[nn.Module]) -> dict[int, nn.Parameter]:
+    """FSDP2 may leave a gathered stand-in in a parameter's place, as after evaluation. The shard has the gradient."""
+    states = (module._get_fsdp_state() for module in modules if is_a(module, _FSDP2))  # type: ignore[operator]
+    managed = (each for state in states for group in state._fsdp_param_groups for each in group.fsdp_params)
+    return {id(each._unsharded_param): each.sharded_param for each in managed if hasattr(each, "_unsharded_param")}
+
+
+def _build(
+    module: nn.Module, path: str, compiled: bool, above: frozenset[int], shards: dict[int, nn.Parameter]
+) -> Node:
     compiled = compiled or is_a(module, COMPILED) or getattr(module, "_compiled_call_impl", None) is not None
     for where, child in _WRAPPERS.items():
         if is_a(module, where):
-            return _build(getattr(module, child), path, compiled, above)
-    own = {name: [parameter] for name, parameter in module._parameters.items() if parameter is not None}
+            return _build(getattr(module, child), path, compiled, above, shards)
+    own = {
+        name: [shards.get(id(parameter), parameter)]
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
     below = {name: child for name, child in module._modules.items() if child is not None}
     if parametrize.is_parametrized(module):
         own |= {name: list(each.parameters()) for name, each in below.pop("parametrizations").named_children()}
     above |= {id(module)}
     children = (
-        _build(child, join(path, name), compiled, above) for name, child in below.items() if id(child) not in above
+        _build(child, join(path, name), compiled, above, shards)
+        for name, child in below.items()
+        if id(child) not in above
     )
     return Node(path, module, own, tuple(children), compiled)
 
@@ -87,8 +102,8 @@ class Tree:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.root = _build(model, "", False, frozenset())
         self._modules = list(model.modules())
+        self.root = _build(model, "", False, frozenset(), _shards_of_gathered(self._modules))
         self._parameters = list(model.parameters())  # held, so that no new one can take an old one's id
         self._fingerprint = self._take_fingerprint()
 

@@ -53,7 +53,7 @@ class Source:
 
     def unused_bits(self, populations: Sequence[Population]) -> list[int]:
         """For each population the low bits of a float32 that are always 0, or -1 if it needs float64."""
-        each = [_unused_bits(tensor) for tensor in self.tensors]
+        each = (-self.meter.highest(-np.array([_unused_bits(tensor) for tensor in self.tensors], np.int64))).tolist()
         return [min(each[index] for index in population.members) for population in populations]
 
 

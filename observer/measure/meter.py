@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from observer.measure import paths, portable
 from observer.measure.transfer import Later, Transfer
 from observer.summary import Floats, Ints, Summary
 from observer.trouble import Trouble
+
+if TYPE_CHECKING:
+    from observer.measure.team import Team
 
 ABSENT = -1  # None, or a tensor that holds no data yet
 UNREADABLE = -2
@@ -30,6 +34,15 @@ class Measured(Generic[T]):
 
     values: T
     sizes: Ints  # each tensor's number of values, or ABSENT, or UNREADABLE
+
+
+class Local(list[torch.Tensor | None]):
+    """Tensors that are already this rank's own shards, with None for those that another rank counts."""
+
+
+def is_distributed(tensor: object) -> bool:
+    """Whether it is a DTensor."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def holds_data(tensor: torch.Tensor) -> bool:
@@ -72,6 +85,8 @@ class _Plan:
             self.implicit_zeros[index] = size - stored.numel()
         if stored.numel():
             addressable = paths.is_addressable(stored)
+            if not addressable and is_distributed(stored):
+                raise TypeError("it is one shard of a DTensor, among tensors that are not sharded")
             if addressable and not stored.untyped_storage().nbytes():
                 raise ValueError("its memory has been released")
             indices, batch = self._batches[stored.device, addressable and bool(stored.data_ptr())]
@@ -101,6 +116,8 @@ class _Plan:
 
 class Meter:
     """Each method launches work on the tensors' devices, and returns the host phase that finishes it."""
+
+    team: Team | None = None  # the ranks over which the tensors are spread
 
     def __init__(self, trouble: Trouble) -> None:
         self._trouble = trouble
@@ -155,10 +172,35 @@ class Meter:
                     counts[row, cell - 1] += zeros
         return counts
 
+    # What follows is trivial for one rank. `ShardedMeter` gives it its meaning.
 
-def summarize(tensors: torch.Tensor | Iterable[torch.Tensor | None]) -> Summary:
-    """The `Summary` of a tensor, or of all the values of several. None, lazy and meta tensors are skipped."""
-    return Summary.merge(Meter(Trouble(strict=True)).summaries(as_tensors(tensors), Transfer())().values)
+    def local(self, tensors: Tensors) -> Local:
+        """What this rank counts of each tensor."""
+        return Local(tensors)
+
+    def shapes(self, parameters: Tensors) -> list[tuple[int, ...] | None]:
+        """The shape of each whole parameter; None for one without data."""
+        return [each.shape if each is not None and holds_data(each) else None for each in parameters]
+
+    def locate(self, index: int, places: Ints) -> Ints:
+        """Of some places in a whole parameter's flat order, those that this rank has, as places in its shard."""
+        return places
+
+    def mean(self, value: Later[float] | None, transfer: Transfer) -> Later[float | None]:
+        """The mean over the ranks that have a value."""
+        return value or (lambda: None)
+
+    def highest(self, values: Ints) -> Ints:
+        """The maximum over the ranks."""
+        return values
+
+    def union(self, names: Iterable[str]) -> list[str]:
+        """The names that any rank has."""
+        return list(names)
+
+    def first(self, value: T) -> T:
+        """The first rank's value."""
+        return value
 
 
 def as_tensors(tensors: object) -> list[torch.Tensor | None]:

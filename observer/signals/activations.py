@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from observer.groups import Groups
 from observer.groups.tree import Node
-from observer.measure.meter import Measured, Meter
+from observer.measure.meter import Measured, Meter, is_distributed
 from observer.measure.transfer import Later, Transfer
 from observer.records import TOTAL, Snapshot
 from observer.summary import Summary
@@ -67,6 +67,15 @@ class _Hook:
 
 def _reduce_without_ours(table: dict[int, Any], ours: set[int], protocol: int) -> tuple[Any, ...]:
     return OrderedDict, ([(key, hook) for key, hook in table.items() if key not in ours],)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """What the blocks put out in one step."""
+
+    summaries: Snapshot = dataclasses.field(default_factory=dict)
+    dead: dict[str, float] = dataclasses.field(default_factory=dict)  # each block's share of dead units
+    units: dict[str, float] = dataclasses.field(default_factory=dict)  # and their number, dead or not
 
 
 class _Passes:
@@ -146,7 +155,7 @@ class Activations:
         self._handles, self._tables = [], []
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
-        self._outer_grad.append(torch.is_grad_enabled())
+        self._outer_grad.append(self._is_differentiated())
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
         del self._outer_grad[-1:]
@@ -198,7 +207,7 @@ class Activations:
         tensor: torch.Tensor,
         scale: torch.Tensor | None,
     ) -> None:
-        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        tensor = tensor.to_local() if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
         divisor = self.transfer.number(1.0 if scale is None else scale)
         passes.waiting.append((signal, name, self._meter.summaries([tensor], self.transfer), divisor))
         passes.widen((signal, name), _unit_extremes(tensor, module))
@@ -206,7 +215,7 @@ class Activations:
             for each in self._passes.values():
                 each.collect()
 
-    def finish(self) -> Later[tuple[Snapshot, dict[str, float]]]:
+    def finish(self) -> Later[Outputs]:
         """The merged summaries, and each block's share of dead units.
 
         A unit is dead if, for every input, its output was zero, or was not positive and got no gradient.
@@ -230,14 +239,15 @@ class Activations:
                 dead[name] = (self.transfer.number(silent.sum()), len(silent))
         passes.extremes.clear()
 
-        def result() -> tuple[Snapshot, dict[str, float]]:
+        def result() -> Outputs:
             passes.collect()
             ordered = {
                 signal: {name: own[name] for name in self._names if name in own}
                 for signal, own in passes.summaries.items()
             }
             snapshot = {signal: {TOTAL: Summary.merge(own.values()), **own} for signal, own in ordered.items() if own}
-            return snapshot, {name: count() / units for name, (count, units) in dead.items()}
+            shares = {name: count() / units for name, (count, units) in dead.items()}
+            return Outputs(snapshot, shares, {name: units for name, (_, units) in dead.items()})
 
         return result
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from observer.measure.meter import summarize
+from observer.measure.shards import summarize
 from observer.summary import Summary
 
 MAX_ROWS = 1000
@@ -28,9 +28,12 @@ MAX_CLASSES = 100  # a column of integers or strings with more distinct values i
 def kept_rng() -> Iterator[None]:
     """Put the global generators back as they were: Python's, NumPy's and torch's."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    # Asking for a device's generator would start its runtime, so only one that is already up is kept.
+    kind = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+    runtime = torch.get_device_module(kind)
+    is_up = runtime.is_initialized() if hasattr(runtime, "is_initialized") else runtime.is_available()
     try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
+        with torch.random.fork_rng(range(runtime.device_count() if is_up else 0), device_type=kind):
             yield
     finally:
         random.setstate(python)

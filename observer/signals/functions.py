@@ -10,6 +10,7 @@ from torch import nn
 
 from observer.measure.meter import Meter, Tensors, holds_data
 from observer.measure.portable import combine_norms
+from observer.measure.shards import meter_for
 from observer.measure.transfer import Transfer
 from observer.trouble import SetupError, Trouble
 
@@ -31,16 +32,29 @@ def as_result(value: float, sources: Iterable[torch.Tensor | None]) -> torch.Ten
     return torch.tensor(value, dtype=torch.float64, device="cpu").to(torch.float64 if wide else torch.float32)
 
 
-def total_norm(tensors: Tensors, p: float = 2.0) -> torch.Tensor | None:
-    """The p-norm of all the values of some tensors; None if none holds data."""
-    measured = Meter(Trouble(strict=True)).norms(tensors, Transfer(), p)()
+def total_norm(tensors: Tensors, p: float = 2.0, *, parameters: Tensors | None = None) -> torch.Tensor | None:
+    """The p-norm of all the values of some tensors; None if none holds data.
+
+    For gradients, give their `parameters` too: those say how they are sharded, even where one is missing.
+    """
+    measured = meter_for(parameters or tensors, Trouble(strict=True)).norms(tensors, Transfer(), p)()
     if not (measured.sizes >= 0).any():
         return None
     return as_result(float(combine_norms(measured.values, np.zeros(1, np.int64), p)[0]), tensors)
 
 
-def cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
+def cpu_copies(tensors: Tensors, meter: Meter) -> list[torch.Tensor | None]:
+    """Detached CPU copies; None for a tensor without data."""
+    if meter.team is not None:
+        raise SetupError(
+            "This model is sharded, and copying its tensors would gather them. Norms, statistics, distributions and "
+            "snapshot() give figures of the whole tensors without that."
+        )
+    return [each.detach().to("cpu", copy=True) if each is not None and holds_data(each) else None for each in tensors]
+
+
+def _copies(tensors: Tensors, parameters: Tensors) -> list[torch.Tensor]:
+    return [copy for copy in cpu_copies(tensors, meter_for(parameters, Trouble(strict=True))) if copy is not None]
 
 
 def _weights(module: nn.Module) -> list[nn.Parameter]:
@@ -54,14 +68,16 @@ def weight_norm_fn(module: nn.Module) -> torch.Tensor | None:
 
 def gradient_norm_fn(module: nn.Module) -> torch.Tensor | None:
     """The L2 norm of a module's gradients, as they are stored; None if it has none."""
-    return total_norm([each.grad for each in _weights(module)])
+    weights = _weights(module)
+    return total_norm([each.grad for each in weights], parameters=weights)
 
 
 def weights_fn(module: nn.Module) -> list[torch.Tensor]:
     """Detached CPU copies of a module's trainable weights."""
-    return [cpu_copy(each) for each in _weights(module)]
+    return _copies(weights := _weights(module), weights)
 
 
 def gradients_fn(module: nn.Module) -> list[torch.Tensor]:
     """Detached CPU copies of a module's gradients, as they are stored."""
-    return [cpu_copy(each.grad) for each in _weights(module) if each.grad is not None]
+    weights = _weights(module)
+    return _copies([each.grad for each in weights], weights)

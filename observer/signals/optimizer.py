@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from observer.measure import portable
-from observer.measure.meter import ABSENT, Meter, holds_data
+from observer.measure.meter import Local, Meter
 from observer.measure.transfer import Later, Transfer
 from observer.signals.readings import Reading, read
 
@@ -35,13 +37,13 @@ def learning_rates(
 def _states(
     optimizers: Sequence[Optimizer], parameters: Sequence[nn.Parameter]
 ) -> Iterator[tuple[int, dict[str, Any], dict[str, Any]]]:
-    """The place, parameter group and state of each parameter that has state."""
+    """The place, parameter group and state of each parameter that an optimizer holds."""
     place = {id(parameter): index for index, parameter in enumerate(parameters)}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if id(parameter) in place and (state := optimizer.state.get(parameter)):
-                    yield place[id(parameter)], group, state
+                if id(parameter) in place:
+                    yield place[id(parameter)], group, optimizer.state.get(parameter, {})
 
 
 def read_state(
@@ -56,25 +58,20 @@ def read_state(
     LBFGS keeps vectors for the whole model under its first parameter; those count towards the total alone.
     Counters are left out, and so is quantised state, whose codes are not its values.
     """
-    found: dict[str, list[torch.Tensor | None]] = {}
+    found: dict[str, list[torch.Tensor | None]] = defaultdict(lambda: [None] * len(parameters))
     model_wide = set()
     for index, _, state in _states(optimizers, parameters):
         for name, value in state.items():
             if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
                 continue
-            if (
-                name == "step"
-                or (value.dim() == 0 and parameters[index].dim() > 0)
-                or name.startswith(("qmap", "absmax"))
-            ):
-                continue
-            name = f"optimizer_{name}" if name in _SIGNALS else name
-            found.setdefault(name, [None] * len(parameters))[index] = value
-            if value.numel() > parameters[index].numel():
-                model_wide.add(name)
-    readings = {
-        name: read(meter, own, transfer, full=True) for name, own in found.items() if names is None or name in names
-    }
+            is_counter = name == "step" or (value.dim() == 0 and parameters[index].dim() > 0)
+            if not is_counter and not name.startswith(("qmap", "absmax")):
+                name = f"optimizer_{name}" if name in _SIGNALS else name
+                found[name][index] = value
+                if value.numel() > parameters[index].numel():
+                    model_wide.add(name)
+    wanted = meter.union(name for name in found if names is None or name in names) if optimizers else []
+    readings = {name: read(meter, found[name], transfer, full=True) for name in wanted}
     return {name: partial(_total_only, later) if name in model_wide else later for name, later in readings.items()}
 
 
@@ -91,35 +88,42 @@ def read_adam(
     `adam_rms` is that of g / sqrt(max(v, eps^2)), with v bias-corrected, and `rms_over_eps` that of g / eps.
     Both take the gradient that the optimizer saw.
     """
-    gradients: list[torch.Tensor | None] = [None] * len(parameters)
-    ratios: list[torch.Tensor | None] = [None] * len(parameters)
-    epsilons = np.full(len(parameters), np.nan)
-    for index, group, state in _states(optimizers, parameters):
-        gradient, second, eps = parameters[index].grad, state.get("exp_avg_sq"), group.get("eps")
-        if gradient is None or second is None or "betas" not in group or "step" not in state:
-            continue
-        readable = gradient.layout == torch.strided and gradient.is_floating_point() and holds_data(gradient)
-        if (
-            readable
-            and second.shape == gradient.shape
-            and second.is_floating_point()
-            and isinstance(eps, float)
-            and eps > 0
-        ):
-            gradients[index], epsilons[index] = gradient, eps
-            ratios[index] = _ratio_norms(gradient, second, 1 - group["betas"][1] ** state["step"], eps)
-    if np.isnan(epsilons).all():
+    like_adam = {
+        index: (group, state)
+        for index, group, state in _states(optimizers, parameters)
+        if "betas" in group and isinstance(group.get("eps"), float) and group["eps"] > 0
+    }
+    if not like_adam:
         return None
+    states = [like_adam[index][1] if index in like_adam else {} for index in range(len(parameters))]
+    seconds = meter.local([state.get("exp_avg_sq") if "step" in state else None for state in states])
+    seen = meter.local([each.grad for each in parameters])
+    gradients, ratios, epsilons = Local([None] * len(seen)), Local([None] * len(seen)), np.ones(len(seen))
+    for index, (group, state) in like_adam.items():
+        gradient, second, epsilons[index] = seen[index], seconds[index], group["eps"]
+        if gradient is None or second is None or gradient.layout != torch.strided or gradient.shape != second.shape:
+            continue
+        if gradient.is_floating_point() and second.is_floating_point():
+            gradients[index] = gradient
+            ratios[index] = _ratio_norms(
+                gradient, second, _bias_correction(group["betas"][1], state["step"]), group["eps"]
+            )
     plain, corrected = meter.norms(gradients, transfer), meter.norms(ratios, transfer)
 
     def finish() -> dict[str, Reading]:
-        sizes = np.where(np.isnan(epsilons), ABSENT, (measured := plain()).sizes)
+        measured = plain()
         return {
-            "adam_rms": Reading(corrected().values, sizes),
-            "rms_over_eps": Reading(measured.values / np.nan_to_num(epsilons, nan=1.0), sizes),
+            "adam_rms": Reading(corrected().values, measured.sizes),
+            "rms_over_eps": Reading(measured.values / epsilons, measured.sizes),
         }
 
     return finish
+
+
+def _bias_correction(beta: Any, step: Any) -> Any:
+    """1 - beta ** step. The step may be a float32 on the device, in which that difference would lose three digits."""
+    log_beta = beta.log() if isinstance(beta, torch.Tensor) else math.log(beta) if beta else -math.inf
+    return -torch.expm1(torch.as_tensor(step * log_beta))
 
 
 def _ratio_norms(gradient: torch.Tensor, second: torch.Tensor, correction: Any, eps: float) -> torch.Tensor:

@@ -10,15 +10,17 @@ import torch
 
 from observer.groups import Groups
 from observer.measure import exact
-from observer.measure.meter import ABSENT, UNREADABLE, Meter, Tensors, as_tensors, holds_data
+from observer.measure.meter import ABSENT, UNREADABLE, Tensors, as_tensors
+from observer.measure.shards import meter_for
 from observer.measure.transfer import Later, Transfer
 from observer.records import Histogram, Snapshot, log_histogram
-from observer.signals.functions import cpu_copy
+from observer.signals.functions import cpu_copies
 from observer.signals.gradients import LossScale
 from observer.signals.optimizer import read_state
 from observer.signals.readings import Reading, read, read_norms
 from observer.signals.subject import Subject
 from observer.summary import Floats, Summary
+from observer.trouble import Trouble
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,12 @@ class Distributions:
     populations: dict[str, exact.Population]
 
     @classmethod
-    def of_tensors(cls, meter: Meter, data: Mapping[str, object]) -> Distributions:
+    def of_tensors(cls, trouble: Trouble, data: Mapping[str, object]) -> Distributions:
         """From a tensor or several for each name. A tensor that comes twice is read once."""
         lists = {name: [each for each in as_tensors(given) if each is not None] for name, given in data.items()}
         tensors = list({id(each): each for own in lists.values() for each in own}.values())
         place = {id(each): index for index, each in enumerate(tensors)}
+        meter = meter_for(tensors, trouble)
         measured = meter.summaries(tensors, Transfer())()
         populations = {}
         for name, own in lists.items():
@@ -105,14 +108,10 @@ class Query:
 
     def copies(self) -> dict[str, list[torch.Tensor]]:
         """Detached CPU copies. Groups that share a parameter share its copy."""
-        copies = [
-            None
-            if each is None or not holds_data(each)
-            else cpu_copy(each)
-            if divisor == 1
-            else cpu_copy(each).div_(divisor)
-            for each, divisor in zip(self._tensors(), self._divisors(Transfer())().tolist(), strict=True)
-        ]
+        copies = cpu_copies(self._tensors(), self.subject.meter(self.groups))
+        for copy, divisor in zip(copies, self._divisors(Transfer())().tolist(), strict=True):
+            if copy is not None and divisor != 1:
+                copy.div_(divisor)
         lists = {group.name: [copy for i in group.members if (copy := copies[i]) is not None] for group in self.groups}
         return {name: own for name, own in lists.items() if own}
 

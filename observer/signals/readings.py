@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from operator import attrgetter, methodcaller
@@ -39,6 +39,16 @@ class Reading:
             summary.scaled(1 / scale) for summary, scale in zip(self.summaries, scales.tolist(), strict=True)
         ]
         return replace(self, norms=self.norms / scales, summaries=summaries)
+
+    def restricted(self, keep: Sequence[bool]) -> Reading:
+        """With the tensors that are not to be kept marked absent."""
+        return replace(
+            self,
+            norms=np.where(keep, self.norms, 0),
+            sizes=np.where(keep, self.sizes, ABSENT),
+            summaries=self.summaries
+            and [each if kept else Summary() for each, kept in zip(self.summaries, keep, strict=True)],
+        )
 
     def overlaid(self, later: Reading) -> Reading:
         """With the tensors that `later` has taken from it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import compress
@@ -10,14 +10,15 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from observer.groups import Groups
-from observer.measure.meter import holds_data
+from observer.measure.meter import Tensors, is_distributed
 from observer.measure.transfer import Later, Transfer
 from observer.records import TOTAL, Block, Figures, Snapshot, StepRecord
 from observer.signals import optimizer as optimizer_signals
-from observer.signals.activations import Activations
+from observer.signals.activations import Activations, Outputs
 from observer.signals.clipping import Clipping
 from observer.signals.gradients import LossScale, held_by
 from observer.signals.readings import Reading, describe, read
@@ -38,6 +39,30 @@ class Instruments:
     clipping: Clipping = field(default_factory=Clipping)
 
 
+def _read_unscaled(
+    tools: Instruments, groups: Groups, gradients: Tensors, transfer: Transfer, *, full: bool
+) -> Later[Reading]:
+    reading = read(tools.subject.meter(groups), gradients, transfer, full=full)
+    divisors = tools.scale.divisors(groups.parameters, transfer)
+    return cache(lambda: reading().divided(divisors()))
+
+
+@dataclass(frozen=True)
+class Early:
+    """Gradients that were read before it was known whether a step follows, and of which optimizer."""
+
+    groups: Groups
+    reading: Later[Reading]
+    full: bool
+
+    @classmethod
+    def read(cls, tools: Instruments, *, full: bool) -> Early:
+        groups, transfer = tools.subject.groups("both"), Transfer()
+        reading = _read_unscaled(tools, groups, [each.grad for each in groups.parameters], transfer, full=full)
+        transfer.start()
+        return cls(groups, reading, full)
+
+
 class Step:
     """The methods up to `end` launch work and wait for none. `record` reads the results."""
 
@@ -47,6 +72,7 @@ class Step:
         self.number, self.groups, self.full = number, groups, full
         self.transfer = activations.transfer if activations else Transfer()
         self.blocks: tuple[Block, ...] = ()
+        self.sizes: Sequence[int] = ()  # of the whole parameters
         self.charted = groups  # the groups that are sent to W&B
         self.stepped: set[Optimizer] = set()
         self.read_for: set[Optimizer | None] = set()
@@ -55,11 +81,13 @@ class Step:
         self._tools, self._guard, self._activations = tools, tools.subject.trouble.guard, activations
         self._optimizers = tools.subject.optimizers()
         self._scalars: dict[str, Later[float]] = {}
+        self._loss: Later[float] | None = None
+        self._mean_loss: Later[float | None] = lambda: None
         self._gradients: list[Later[Reading]] = []
         self._clipped: list[Later[Reading]] = []
         self._readings: dict[str, Later[Reading]] = {}
         self._adam: Later[dict[str, Reading]] | None = None
-        self._outputs: Later[tuple[Snapshot, dict[str, float]]] | None = None
+        self._outputs: Later[Outputs] | None = None
         self._held = self._mask(self._optimizers) if tools.scale.current() is not None else None
         self._abandoned = False
         self._readings["weight"] = cache(read(self.meter, groups.parameters, self.transfer, full=full))
@@ -73,27 +101,25 @@ class Step:
         held = {id(parameter) for optimizer in optimizers for parameter in held_by(optimizer)}
         return [not optimizers or id(parameter) in held for parameter in self.groups.parameters]
 
-    def _read_unscaled(self, gradients: list[torch.Tensor | None], *, full: bool) -> Later[Reading]:
-        reading = read(self.meter, gradients, self.transfer, full=full)
-        divisors = self._tools.scale.divisors(self.groups.parameters, self.transfer)
-        return cache(lambda: reading().divided(divisors()))
-
-    def read_gradients(self, loss: float | torch.Tensor | None, only: Optimizer | None) -> None:
+    def read_gradients(self, loss: float | torch.Tensor | None, only: Optimizer | None, early: Early | None) -> None:
         """Read all gradients; with `only`, that optimizer's and, the first time, those that no optimizer holds."""
-        gradients = [parameter.grad for parameter in self.groups.parameters]
+        parameters = self.groups.parameters
+        keep = [True] * len(parameters)
         if only is not None:
-            own, held = self._mask([only]), self._mask(self._optimizers)
-            first = not self.read_for
-            gradients = [
-                each if a or (first and not b) else None for each, a, b in zip(gradients, own, held, strict=True)
-            ]
+            pairs = zip(self._mask([only]), self._mask(self._optimizers), strict=True)
+            keep = [own or not (held or self.read_for) for own, held in pairs]
         self.read_for.add(only)
-        self._gradients.append(self._read_unscaled(gradients, full=self.full))
+        if early is not None and early.groups is self.groups and early.full == self.full:
+            self._gradients.append(cache(lambda: early.reading().restricted(keep)))
+        else:
+            self.after_clipping |= early is not None
+            gradients = [each.grad if kept else None for each, kept in zip(parameters, keep, strict=True)]
+            self._gradients.append(_read_unscaled(self._tools, self.groups, gradients, self.transfer, full=self.full))
         self._scalars |= optimizer_signals.learning_rates(self._optimizers, only, self.transfer)
         if (scale := self._tools.scale.current()) is not None:
             self._scalars["loss_scale"] = self.transfer.number(scale)
-        if loss is not None and "loss" not in self._scalars:
-            self._scalars["loss"] = self.transfer.number(loss)
+        if loss is not None and self._loss is None:
+            self._loss = self.transfer.number(loss.full_tensor() if is_distributed(loss) else loss)  # type: ignore[union-attr]
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         """Read what the optimizer is about to use."""
@@ -102,13 +128,12 @@ class Step:
             return
         parameters, own = self.groups.parameters, self._mask([optimizer])
         # Without a gradient a parameter is of no use as a probe, so it goes last.
-        sizes = [
-            each.numel() if mine and holds_data(each) else 1 << 62 for each, mine in zip(parameters, own, strict=True)
-        ]
+        whole = zip(self.sizes, own, strict=True)
+        sizes = [size if mine and size else 1 << 62 for size, mine in whole]
         probe = self._tools.clipping.probe(parameters, sizes, full=self.full)
         held = own if len(self._optimizers) == 1 else self._mask(self._optimizers)
         probe = [each if mine or not anyones else None for each, mine, anyones in zip(probe, own, held, strict=True)]
-        self._clipped.append(self._read_unscaled(probe, full=False))
+        self._clipped.append(_read_unscaled(self._tools, self.groups, probe, self.transfer, full=False))
 
     @property
     def is_complete(self) -> bool:
@@ -131,27 +156,37 @@ class Step:
                 if adam := optimizer_signals.read_adam(self.meter, [optimizer], self.groups.parameters, self.transfer):
                     self._adam = cache(adam) if self._adam is None else _both(self._adam, adam)
 
+    def drop(self) -> None:
+        """Give the step up, leaving no hook behind."""
+        if self._activations:
+            self._activations.remove()
+
     def end(self, *, abandoned: bool) -> None:
         """Launch the last reads and the transfer. `abandoned`: the next step began before any optimizer stepped."""
         self._abandoned = abandoned and bool(self._optimizers) and not self.stepped
         parameters = self.groups.parameters
+        self._mean_loss = self.meter.mean(self._loss, self.transfer)
         if self.stepped and self._has_before:
             with self._guard("measure the update"):
-                self._readings["update"] = cache(
-                    self._tools.updates.after(self.meter, parameters, self.transfer, full=self.full)
-                )
+                self._readings["update"] = cache(self._tools.updates.after(self.meter, self.transfer, full=self.full))
         if self.full:
             with self._guard("read the optimizer's state"):
                 state = optimizer_signals.read_state(self.meter, self._optimizers, parameters, self.transfer)
                 self._readings |= {name: cache(later) for name, later in state.items()}
         if self._activations:
+            own: Later[Outputs] = Outputs
             with self._guard("read an activation"):
-                self._outputs = cache(self._activations.finish())
+                own = self._activations.finish()
+            self._outputs = cache(lambda: self.meter.first(own()))
         self.transfer.start()
 
     def record(self, groups: Groups) -> StepRecord:
         """The step's figures for its own groups, or for coarser ones over the same parameters."""
-        scalars = {name: later() for name, later in self._scalars.items()}
+        scalars = {} if (loss := self._mean_loss()) is None else {"loss": loss}
+        scalars |= {name: later() for name, later in self._scalars.items()}
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            scalars |= {"loss_of_rank0": 1.0} if loss is not None and self.meter.team is None else {}
+            scalars |= {"activations_of_rank0": 1.0} if self._outputs else {}
         skipped = self._abandoned or self.overflowed()
         scalars |= {"skipped": float(skipped), "after_clipping": float(self.after_clipping)}
         readings = {name: later() for name, later in self._readings.items()}
@@ -182,11 +217,12 @@ class Step:
                 if (norms := figures["gradient", "norm"]).groups[:1] == (TOTAL,):
                     figures["gradient", "clipped_norm"] = Figures((TOTAL,), norms.values[:1] * factor)
         if self._outputs:
-            outputs, dead = self._outputs()
-            for signal, own in outputs.items():
+            outputs = self._outputs()
+            for signal, own in outputs.summaries.items():
                 summaries[signal] = _regroup(own, groups, Summary.merge)
                 figures |= describe(signal, summaries[signal])
-            figures["activation", "dead"] = Figures.of(_regroup(dead, groups, max))
+            figures["activation", "dead"] = Figures.of(_regroup(outputs.dead, groups, max))
+            figures["activation", "units"] = Figures.of(_regroup(outputs.units, groups, sum))
         summaries = {signal: own for signal, own in summaries.items() if own}
         return StepRecord(
             self.number, scalars, {key: each for key, each in figures.items() if each.groups}, summaries, self.blocks

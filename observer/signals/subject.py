@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,8 +15,10 @@ from torch.optim import Optimizer
 from observer.groups import Grouper, Groups, labels
 from observer.groups.matching import Classes, Targets
 from observer.groups.tree import join
-from observer.measure.meter import Meter, holds_data
+from observer.measure.meter import Meter
+from observer.measure.shards import meter_for
 from observer.records import TOTAL, Block
+from observer.signals.sharding import flat_shards
 from observer.trouble import SetupError, Trouble
 
 
@@ -48,6 +52,7 @@ class Subject:
     scaler: Any = None
     include_frozen: bool = False
     _grouper: Grouper = field(default_factory=Grouper)
+    _meters: WeakKeyDictionary[Groups, tuple[list[int], Meter]] = field(default_factory=WeakKeyDictionary)
 
     def check(self, *, names: bool) -> None:
         """Raise for any mistake that shows already; with `names`, also for a target or class that matches nothing."""
@@ -55,7 +60,7 @@ class Subject:
         if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):
             raise SetupError(f"`scaler` must be a torch.amp.GradScaler, and is a {type(self.scaler).__name__}.")
         if self.model is not None and (names or not isinstance(self.model, nn.Module)):
-            self.groups("both")
+            self.meter(self.groups("both"))
 
     def groups(self, strategy: str, no_split_classes: Classes = None) -> Groups:
         if not isinstance(self.model, nn.Module):
@@ -68,22 +73,40 @@ class Subject:
 
     def meter(self, groups: Groups) -> Meter:
         """A meter for tensors that line up with the groups' parameters."""
-        return Meter(self.trouble)
+        # FSDP1 and DeepSpeed take over parameters in place, which shows only in the attributes that they add.
+        marks = [len(vars(each)) for each in (*groups.parameters[:1], *groups.parameters[-1:])]
+        if groups not in self._meters or self._meters[groups][0] != marks:
+            assert self.model is not None
+            self._meters[groups] = marks, meter_for(groups.parameters, self.trouble, flat_shards(self.model))
+        return self._meters[groups][1]
 
     def wrappers(self) -> list[tuple[Any, Optimizer]]:
         """Each optimizer as given and unwrapped; if none was given, the schedulers'."""
-        given = _listed(self.optimizer) or [each for each in _listed(self.scheduler) if hasattr(each, "optimizer")]
+        given = _listed(self.optimizer) or [
+            optimizer
+            for scheduler in _listed(self.scheduler)
+            for optimizer in _listed(getattr(scheduler, "optimizers", None) or getattr(scheduler, "optimizer", None))
+        ]
         return [(each, innermost(each)) for each in given]
+
+    def is_accumulating(self) -> bool:
+        """Whether Accelerate will let this micro-batch's `optimizer.step()` pass without a step."""
+        states = (getattr(given, "gradient_state", None) for given, _ in self.wrappers())
+        return not all(getattr(state, "sync_gradients", True) for state in states)
 
     def optimizers(self) -> list[Optimizer]:
         return list({id(inner): inner for _, inner in self.wrappers()}.values())
 
     def active_scaler(self) -> Any:
         """The GradScaler that was given, or that Accelerate's optimizer holds; None if it is disabled."""
-        for scaler in (self.scaler, *(getattr(each, "scaler", None) for each in _listed(self.optimizer))):
+        for scaler in (self.scaler, *(getattr(each, "scaler", None) for each, _ in self.wrappers())):
             if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
                 return scaler
         return None
+
+    def sizes(self, groups: Groups) -> list[int]:
+        """The number of values of each whole parameter."""
+        return [0 if shape is None else math.prod(shape) for shape in self.meter(groups).shapes(groups.parameters)]
 
     def describe(self, groups: Groups) -> tuple[Block, ...]:
         """The facts about each block that findings need."""
@@ -91,7 +114,7 @@ class Subject:
         held = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
         number_of = {id(parameter): number for number, parameters in enumerate(held) for parameter in parameters}
         blocks = [group for group in groups.filled if group.name != TOTAL]
-        described = []
+        described, sizes = [], self.sizes(groups)
         for group, label in zip(blocks, labels([group.name for group in blocks]), strict=True):
             own = [groups.parameters[index] for index in group.members]
             left_out = {id(each) for each in own if optimizers and each.requires_grad and id(each) not in number_of}
@@ -100,7 +123,7 @@ class Subject:
                     group.name,
                     label,
                     "Parameter" if group.attribute else group.node.kind,
-                    sum(each.numel() for each in own if holds_data(each)),
+                    sum(sizes[index] for index in group.members),
                     str(max((each.dtype for each in own), key=lambda dtype: torch.finfo(dtype).eps)).removeprefix(
                         "torch."
                     ),

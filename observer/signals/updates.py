@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from observer.measure.meter import Meter, holds_data
+from observer.measure.meter import Local, Meter, Tensors, holds_data
 from observer.measure.transfer import Later, Transfer
-from observer.signals.readings import Reading, read
+from observer.signals.readings import Reading, read, read_norms
+from observer.summary import Ints
 
 # A tensor is small, and copied whole, up to the first of these sizes at which all the copies fit the budget.
 SMALL_SIZES = (1 << 20, 1 << 16, 1 << 13)
@@ -30,14 +32,12 @@ class Sample:
     runs: int
     stride: int
 
+    def places(self) -> Ints:
+        return (np.arange(self.runs)[:, None] * self.stride + np.arange(RUN)).ravel()
+
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sampled values: a view of a contiguous tensor, else a copy."""
-        if tensor.is_contiguous():
-            return tensor.as_strided((self.runs, RUN), (self.stride, 1))
-        device = tensor.device
-        return torch.take(
-            tensor, torch.arange(self.runs, device=device)[:, None] * self.stride + torch.arange(RUN, device=device)
-        )
+        """The sampled values of a contiguous tensor, as a view."""
+        return tensor.as_strided((self.runs, RUN), (self.stride, 1))
 
 
 @cache
@@ -58,85 +58,97 @@ def _small_size(sizes: Sequence[int]) -> int:
     return next(fitting, SMALL_SIZES[-1])
 
 
+def _picker(
+    meter: Meter, index: int, local: torch.Tensor, sample: Sample | None
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that gives what this rank holds of a sample. The same values are sampled under any sharding."""
+    if sample is None:
+        return lambda tensor: tensor
+    if meter.team is None and local.is_contiguous():
+        return sample.of
+    places = torch.from_numpy(meter.locate(index, sample.places())).to(local.device)
+    return lambda tensor: tensor.take(places)
+
+
 class Updates:
     """Keeps the weights, or a fixed sample of them, from before a step until after it."""
 
     def __init__(self, *, exact: bool) -> None:
         self._exact = exact
         self._layout: list[object] | None = None
-        self._before: Later[Reading] | None = None
 
-    def _prepare(self, weights: Sequence[torch.Tensor | None]) -> None:
-        layout: list[object] = [None if each is None else (each.shape, each.dtype, each.device) for each in weights]
+    def _prepare(self, meter: Meter, shards: Tensors) -> None:
+        layout: list[object] = [meter, [each is None for each in self._weights]]
+        layout += [
+            None if each is None else (each.shape, each.dtype, each.device, each.is_contiguous()) for each in shards
+        ]
         if layout == self._layout:
             return
-        self._sizes = np.array([0 if each is None else each.numel() for each in weights], np.int64)
-        small = _small_size(self._sizes.tolist())
-        self._samples = [
-            None if each is None or self._exact or each.numel() <= small else sample_of(tuple(each.shape))
-            for each in weights
+        shapes = meter.shapes(self._weights)
+        sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
+        small = math.inf if self._exact else _small_size(sizes)
+        samples = [
+            sample_of(tuple(shape)) if shape and size > small else None
+            for shape, size in zip(shapes, sizes, strict=True)
         ]
-        self._sampled = np.array([sample is not None for sample in self._samples], np.bool_)
-        self._copies: list[torch.Tensor | None] = []
+        self._sizes, self._sampled = (
+            np.array(sizes, np.int64),
+            np.array([each is not None for each in samples], np.bool_),
+        )
+        self._pickers = {
+            index: _picker(meter, index, each, samples[index]) for index, each in enumerate(shards) if each is not None
+        }
+        self._copies = Local([None] * len(shards))
         with torch.inference_mode(False):
-            for part in self._parts(weights):
+            for index, part in zip(self._pickers, self._parts(shards), strict=True):
                 # float32 at least: the difference of two narrower numbers does not fit their format.
-                wide = None if part is None else torch.promote_types(part.dtype, torch.float32)
-                self._copies.append(None if part is None else torch.empty(part.shape, dtype=wide, device=part.device))
-        self._suspects = self._sampled.copy()
-        self._layout = layout
+                self._copies[index] = part.new_empty(part.shape, dtype=torch.promote_types(part.dtype, torch.float32))
+        self._filled = [copy for copy in self._copies if copy is not None]
+        self._suspects, self._layout = self._sampled, layout
 
-    def _parts(self, weights: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        return [
-            each if sample is None or each is None else sample.of(each)
-            for each, sample in zip(weights, self._samples, strict=True)
-        ]
+    def _parts(self, shards: Sequence[Any]) -> list[torch.Tensor]:
+        return [pick(shards[index]) for index, pick in self._pickers.items()]
 
-    def _pairs(self, weights: Sequence[torch.Tensor | None]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        copies = [copy for copy in self._copies if copy is not None]
-        return copies, [part for part in self._parts(weights) if part is not None]
+    def _shards(self, meter: Meter) -> Local:
+        shards = meter.local(self._parameters)
+        return Local(None if weight is None else each for each, weight in zip(shards, self._weights, strict=True))
 
-    def _read_suspects(
-        self, meter: Meter, weights: Sequence[torch.Tensor | None], transfer: Transfer
-    ) -> Later[Reading] | None:
+    def _read_suspects(self, meter: Meter, shards: Local, transfer: Transfer) -> Later[Reading] | None:
         if not self._checked.any():
             return None
-        return read(
-            meter,
-            [each if own else None for each, own in zip(weights, self._checked, strict=True)],
-            transfer,
-            full=False,
+        return read_norms(
+            meter, Local(each if own else None for each, own in zip(shards, self._checked, strict=True)), transfer
         )
 
     @torch.no_grad()
     def before(self, meter: Meter, parameters: Sequence[nn.Parameter], transfer: Transfer) -> None:
         """Remember the trainable weights as they are."""
-        weights = _trainable(parameters)
-        self._prepare(weights)
-        copies, parts = self._pairs(weights)
-        if copies:
-            torch._foreach_copy_(copies, parts)
+        self._parameters = parameters
+        self._weights = [
+            each if each.requires_grad and holds_data(each) and each.layout == torch.strided else None
+            for each in parameters
+        ]
+        self._prepare(meter, shards := self._shards(meter))
+        if self._filled:
+            torch._foreach_copy_(self._filled, self._parts(shards))
         self._checked = self._suspects
-        self._before = self._read_suspects(meter, weights, transfer)
+        self._before = self._read_suspects(meter, shards, transfer)
 
     @torch.no_grad()
-    def after(
-        self, meter: Meter, parameters: Sequence[nn.Parameter], transfer: Transfer, *, full: bool
-    ) -> Later[Reading]:
+    def after(self, meter: Meter, transfer: Transfer, *, full: bool) -> Later[Reading]:
         """The change since `before`.
 
         A sample that did not move proves nothing. So the whole of such a tensor is read before and after
         its next step, as in the run's first: an unchanged float64 norm confirms the zero, and a changed one
         gives a lower bound. Until then its update is unknown, and a group that has nothing else is left out.
         """
-        weights = _trainable(parameters)
-        copies, parts = self._pairs(weights)
-        if copies:
-            torch._foreach_sub_(copies, parts)
+        shards = self._shards(meter)
+        if self._filled:
+            torch._foreach_sub_(self._filled, self._parts(shards))
             if full:
-                torch._foreach_neg_(copies)
+                torch._foreach_neg_(self._filled)
         changes = read(meter, self._copies, transfer, full=full)
-        was, now = self._before, self._read_suspects(meter, weights, transfer)
+        was, now = self._before, self._read_suspects(meter, shards, transfer)
         sizes, sampled, checked, layout = self._sizes, self._sampled, self._checked, self._layout
 
         def finish() -> Reading:
@@ -154,10 +166,3 @@ class Updates:
             return Reading(norms, known, summaries, sampled if sampled.any() else None, still & ~checked)
 
         return finish
-
-
-def _trainable(parameters: Sequence[nn.Parameter]) -> list[torch.Tensor | None]:
-    return [
-        each if each.requires_grad and holds_data(each) and each.layout == torch.strided else None
-        for each in parameters
-    ]

@@ -71,15 +71,14 @@ class Charts:
 
     def offer(self, record: StepRecord) -> None:
         """Let a step compete for the next row."""
-        clipped = bool(record.scalars.get("after_clipping"))
         numbers = {
-            records.scalar_key(name): value
+            records.scalar_key(name, record.scalars): value
             for name, value in record.scalars.items()
-            if name != "after_clipping" and not (name.startswith("lr/") and int(name[3:]) >= MAX_RATES)
+            if name not in records.LABELS and not (name.startswith("lr/") and int(name[3:]) >= MAX_RATES)
         }
         for signal, statistic in (*SERIES, ("gradient", "clipped_norm"), *ACTIVATION_SERIES):
             if figures := record.figures.get((signal, statistic)):
-                prefix = records.chart_key(signal, statistic, "", after_clipping=clipped)
+                prefix = records.chart_key(signal, statistic, "", record.scalars)
                 numbers |= {prefix + group: value for group, value in figures.items()}
         last = self._last
         surprise = max((_factor(last[key], value) for key, value in numbers.items() if key in last), default=1.0)
@@ -107,11 +106,10 @@ class Charts:
         values: dict[str, float | Histogram] = dict(waiting.numbers)
         if record := waiting.snapshot:
             self._bins.spend(self._bin_count(record))
-            clipped = bool(record.scalars.get("after_clipping"))
             for signal in (*HISTOGRAMS, "activation"):
                 for group, summary in record.summaries.get(signal, {}).items():
                     if summary.finite:
-                        key = records.chart_key(signal, "histogram", group, after_clipping=clipped)
+                        key = records.chart_key(signal, "histogram", group, record.scalars)
                         values[key] = records.log_histogram(summary)
         # A model that keeps changing must not outgrow the budget. One key is the step axis.
         self._keys.update([key for key in values if key not in self._keys][: MAX_KEYS - 10 - len(self._keys)])

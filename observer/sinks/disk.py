@@ -7,6 +7,7 @@ import os
 import shutil
 import weakref
 import zlib
+from collections import deque
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,12 +22,10 @@ from observer.trouble import SetupError
 MAX_WAITING = 1 << 17  # values held between flushes
 
 
-def _write(path: Path, data: bytes) -> int:
-    """Append to a file; return where the data starts. No handle stays open for a forked worker to inherit."""
+def _write(path: Path, data: bytes) -> None:
+    """Append to a file. No handle stays open for a forked worker to inherit."""
     with path.open("ab") as file:
-        start = file.tell()
         file.write(data)
-    return start
 
 
 class _Segment:
@@ -38,6 +37,7 @@ class _Segment:
         self.waiting: list[storage.FigureRow] = []
         self.journal.touch(exist_ok=False)  # of two writers that race for a segment, one fails here
         self._torn = False
+        self._unlisted: deque[tuple[str, dict[str, Any]]] = deque(maxlen=1000)
         self.note("header", **header)
         self._buffers = {name: io.BytesIO() for name in storage.SCHEMAS}
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
@@ -63,9 +63,14 @@ class _Segment:
         self._torn = False
 
     def append(self, stream: str, batch: Any, **fields: Any) -> None:
-        data = self._encode(stream, batch)
-        offset = _write(self.streams[stream], data)
-        self.note(stream, offset=offset, length=len(data), crc=zlib.crc32(data), **fields)
+        data, path = self._encode(stream, batch), self.streams[stream]
+        entry = {"offset": path.stat().st_size, "length": len(data), "crc": zlib.crc32(data), **fields}
+        # A batch that fails is listed all the same, once that is possible, so that a reader can name the gap.
+        self._unlisted.append((stream, entry))
+        _write(path, data)
+        while self._unlisted:
+            self.note(self._unlisted[0][0], **self._unlisted[0][1])
+            self._unlisted.popleft()
 
     def flush(self) -> None:
         rows, self.waiting = self.waiting, []
