@@ -1,1 +1,178 @@
-"""The demo."""
+"""`observer demo`: two short trainings on real text, the second with a mistake, and what the Observer makes of them."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+from torch import nn
+
+from observer.alerting import AlertWarning
+from observer.core import Observer
+from observer.demo.gpt import SmallGPT, python_docs
+from observer.report.comparison import compare
+from observer.runs.diagnosis import diagnose
+from observer.runs.run import Run
+from observer.runs.sources import load
+from observer.trouble import SetupError
+
+if TYPE_CHECKING:
+    import datasets
+
+MISTAKE = 300  # the factor on one layer's learning rate
+WARM_UP = 10
+
+
+@dataclass(frozen=True)
+class Recipe:
+    build: Callable[[], nn.Module]
+    loss: Callable[[nn.Module, torch.Tensor], torch.Tensor]
+    dataset: datasets.Dataset
+    batch_size: int
+    learning_rate: float
+    steps: int
+
+
+def small_gpt() -> Recipe:
+    return Recipe(SmallGPT, lambda model, ids: model(ids), python_docs(), 16, 2e-3, 121)
+
+
+def pretrained(name: str) -> Recipe:
+    try:
+        import transformers
+    except ImportError as error:
+        raise SetupError('--model needs transformers. In the checkout, run: pip install ".[transformers]"') from error
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+
+    def fetch(kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(name, **options)
+        except (OSError, ValueError) as error:
+            raise SetupError(
+                f"Cannot load {name!r} as a causal language model: {str(error).splitlines()[0]}"
+            ) from error
+
+    tokenizer = fetch(transformers.AutoTokenizer)
+    return Recipe(
+        lambda: fetch(transformers.AutoModelForCausalLM, dtype=torch.float32).train(),
+        lambda model, ids: model(input_ids=ids, labels=ids).loss,
+        python_docs(64, tokenizer.encode),
+        2,
+        5e-5,
+        41,
+    )
+
+
+def middle_layer(model: nn.Module) -> str:
+    """The path of a large matrix layer about halfway through the model."""
+    layers = {
+        path: module.weight.numel()
+        for path, module in model.named_modules()
+        if isinstance(getattr(module, "weight", None), nn.Parameter) and module.weight.dim() == 2  # type: ignore[operator]
+    }
+    inner = list(layers)[len(layers) // 2 :][:4]
+    return max(inner, key=layers.__getitem__)
+
+
+def train(recipe: Recipe, steps: int, mistake_from: int | None, show: Callable[[float], None]) -> tuple[Path, str]:
+    """Train into the active W&B run. Gives the record, and the layer whose learning rate is or would be wrong."""
+    torch.manual_seed(0)
+    model = recipe.build()
+    layer = middle_layer(model)
+    singled_out = list(model.get_submodule(layer).parameters())
+    rest = [each for each in model.parameters() if all(each is not other for other in singled_out)]
+    optimizer = torch.optim.AdamW([{"params": rest}, {"params": singled_out}], recipe.learning_rate, fused=True)
+
+    def warmed(step: int) -> float:
+        return min(1.0, (step + 1) / WARM_UP)
+
+    def mistaken(step: int) -> float:
+        return warmed(step) * (MISTAKE if mistake_from is not None and step >= mistake_from else 1)
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [warmed, mistaken])
+    batches = torch.randint(len(recipe.dataset), (steps, recipe.batch_size))
+    with Observer(model, optimizer, scheduler, recipe.dataset, every=10) as observer:
+        for rows in batches.tolist():
+            loss = recipe.loss(model, torch.tensor(recipe.dataset[rows]["input_ids"]))
+            loss.backward()  # type: ignore[no-untyped-call]
+            observer.step(loss)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            show(loss.item())
+    if observer.directory is None:
+        raise SetupError("The demo could not write its record; see the warning above.")
+    return observer.directory, layer
+
+
+def layer_table(healthy: Run, faulty: Run, step: int, marked: str | None) -> Table:
+    table = Table(title=f"Each layer at step {step}", box=None, title_justify="left", title_style="bold")
+    table.add_column("layer", overflow="fold")
+    columns = []
+    for signal, statistic in (("gradient", "norm"), ("weight", "norm"), ("update", "ratio")):
+        for name, run in (("healthy", healthy), ("faulty", faulty)):
+            table.add_column(f"{signal}\n{statistic}\n{name}", justify="right", no_wrap=True)
+            columns.append((run, signal, statistic))
+    for group in healthy.groups:
+        values = (run.series(signal, statistic, group).get(step) for run, signal, statistic in columns)
+        cells = ("" if value is None else f"{value:.3g}" for value in values)
+        table.add_row(Text(healthy.label(group)), *cells, style="bold red" if group == marked else None)
+    return table
+
+
+def run_demo(*, model: str | None, steps: int | None, directory: Path, online: bool) -> None:
+    """Train twice, then print the layers, the findings, and where the runs and their report are."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    recipe = small_gpt() if model is None else pretrained(model)
+    steps = steps or recipe.steps
+    mistake_from = steps * 2 // 3
+    directory.mkdir(parents=True, exist_ok=True)
+    console.print(f"Training {model or 'a small GPT'} twice on Python's documentation, for {steps} steps each.")
+    runs, places = [], []
+    for name, start in (("healthy", None), ("faulty", mistake_from)):
+        settings = wandb.Settings(mode="online" if online else "offline", silent=not online, console="off")
+        columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]}"))
+        with (
+            wandb.init(project="observer-demo", name=name, dir=directory, settings=settings) as run,
+            Progress(*columns, console=console) as progress,
+            warnings.catch_warnings(category=AlertWarning, action="ignore"),  # the findings are printed below
+        ):
+            task = progress.add_task(f"{name:8}", total=steps, loss="")
+            record, layer = train(
+                recipe, steps, start, lambda loss: progress.update(task, advance=1, loss=f"loss {loss:.3f}")
+            )  # noqa: B023
+            places.append(run.url if online else Path(run.dir).parent)
+        runs.append(load(record))
+
+    findings = [diagnose(run) for run in runs]
+    console.print()
+    console.print(
+        layer_table(runs[0], runs[1], min(mistake_from + 2, steps - 1), findings[1][0].group if findings[1] else None),
+        soft_wrap=False,
+    )
+    console.print(
+        f"\nThe mistake: from step {mistake_from}, the faulty run gave {layer} {MISTAKE} times its learning rate."
+    )
+    for run, alerts in zip(runs, findings, strict=True):
+        console.print(f"\nFindings in the {run.name} run: {len(alerts) or 'none'}", style="bold")
+        for alert in alerts[:3]:
+            console.print(f"  {alert}")
+    console.print()
+    for run, place in zip(runs, places, strict=True):
+        console.print(f"The {run.name} run: {place}")
+    compare(*runs).save(report := directory / "report.html")
+    console.print(f"The report: {report.resolve()}", style="bold")

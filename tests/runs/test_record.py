@@ -1,0 +1,223 @@
+"""The record on disk: crashes, resuming, damage, and the format that must open for good."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import torch
+import wandb
+
+from observer import Observer, ObserverWarning, RunError, load, storage
+from observer.sinks import disk
+from tests.support.contract import check_summary
+from tests.support.toys import G
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+
+
+def record(observer, gradients):
+    """Record steps whose gradient norms are as given."""
+    for gradient in gradients:
+        observer.model.zero_grad()
+        observer.model((float(gradient), 0.0)).backward()
+        observer.step(gradient)
+
+
+def norms(source):
+    return {step: round(norm) for step, norm in load(source).series("gradient", "norm").items()}
+
+
+@pytest.fixture
+def saved():
+    with Observer(G(), directory="record", every=4, strict=True) as observer:
+        record(observer, range(1, 13))
+    return Path("record")
+
+
+def test_it_opens_after_kill_9():
+    code = """
+import os, torch, observer
+watcher = observer.Observer(torch.nn.LayerNorm(4), directory="record", every=5)
+for step in range(13):
+    watcher.step(step)
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == -signal.SIGKILL
+    run = load("record")
+    assert (run.steps, run.summary_steps("weight"), run.finished, run.problems) == (
+        list(range(11)),
+        [0, 5, 10],
+        False,
+        [],
+    )
+
+
+def test_a_program_that_never_closes_loses_nothing():
+    code = "import torch, observer\nwatcher = observer.Observer(torch.nn.LayerNorm(4), directory='record')\n"
+    subprocess.run([sys.executable, "-c", code + "for _ in range(3): watcher.step()"], check=True, capture_output=True)
+    assert load("record").steps == [0, 1, 2]
+
+
+def test_loading_imports_neither_torch_nor_wandb(saved):
+    code = "import sys, observer; observer.load('record').summary('weight', 'G', 4)"
+    code += "; print({'torch', 'wandb'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("directory", ["record", None])
+def test_a_resumed_run_replaces_the_abandoned_steps(directory):
+    with Observer(G(), directory=directory, every=2, strict=True) as first:
+        record(first, [1, 2, 3])
+        torch.save(first.state_dict(), "checkpoint.pt")
+        record(first, [4, 5, 6, 7])
+    with Observer(G(), directory=directory, every=2, strict=True) as second:
+        second.load_state_dict(torch.load("checkpoint.pt", weights_only=True))
+        record(second, [3, 2])
+    assert second.directory == first.directory
+    assert norms(first.directory) == {0: 1, 1: 2, 2: 3, 3: 3, 4: 2}
+    run = load(first.directory)
+    assert (run.summary_steps("gradient"), run.summary("gradient", "G", 4).max) == ([0, 2, 4], 2)
+
+
+def test_rolling_back_within_one_process():
+    with Observer(G(), directory="record", strict=True) as observer:
+        record(observer, [1, 2])
+        state = json.loads(json.dumps(observer.state_dict()))
+        record(observer, [3, 4, 5])
+        observer.load_state_dict(state)
+        record(observer, [1])
+    assert norms("record") == {0: 1, 1: 2, 2: 1}
+
+
+def test_resuming_into_another_wandb_run_carries_the_history_and_leaves_the_old_record(tmp_path):
+    with wandb.init(dir=tmp_path), Observer(G(), strict=True) as first:
+        record(first, [1, 2])
+        state = first.state_dict()
+        record(first, [3, 4])
+    with wandb.init(dir=tmp_path) as run, Observer(G(), strict=True) as second:
+        second.load_state_dict(state)
+        record(second, [1])
+        assert second.directory.parent == Path(run.dir)
+    assert (norms(first.directory), norms(second.directory)) == ({0: 1, 1: 2, 2: 3, 3: 4}, {0: 1, 1: 2, 2: 1})
+
+
+def test_two_runs_never_overwrite_each_other(saved):
+    before = {path.name: path.read_bytes() for path in saved.iterdir()}
+    a, b = Observer(G()), Observer(G())
+    record(a, [1]), record(b, [2])
+    assert (norms(a.directory), norms(b.directory)) == ({0: 1}, {0: 2})
+    for state in (None, a.state_dict()):
+        intruder = Observer(G(), directory=saved)
+        if state:
+            intruder.load_state_dict(state)
+        with pytest.raises(ValueError, match="already holds the record of another run"):
+            record(intruder, [1])
+        intruder.close()
+    assert {path.name: path.read_bytes() for path in saved.iterdir()} == before
+
+
+def test_a_full_disk_warns_once_and_later_steps_are_kept(monkeypatch):
+    write = disk._write
+
+    def full(path, data):
+        write(path, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with Observer(G(), directory="record", every=1) as observer:
+        record(observer, [1])
+        with monkeypatch.context() as patch, pytest.warns(ObserverWarning, match="No space left") as caught:
+            patch.setattr(disk, "_write", full)
+            record(observer, [2, 3])
+        record(observer, [4])
+    assert len(caught) == 1
+    assert norms("record") == {0: 1, 3: 4}
+    assert any("steps 1 and 2" in problem for problem in load("record").problems)
+
+
+def test_a_directory_that_cannot_be_made_does_not_stop_training():
+    Path("file").touch()
+    with Observer(G(), directory="file/record") as observer, pytest.warns(ObserverWarning, match="write its record"):
+        record(observer, [1, 2])
+
+
+def everything(run):
+    figures = {tuple(row.values()) for row in run.to_arrow().to_pylist()}
+    steps = [(signal, step) for signal in run.signals for step in run.summary_steps(signal)]
+    return figures | {(*key, group, repr(each)) for key in steps for group, each in run.summaries(*key).items()}
+
+
+@pytest.mark.parametrize("name", ["000.journal.jsonl", "000.figures.arrows", "000.summaries.arrows"])
+@pytest.mark.parametrize("harm", ["cut", "flip"])
+def test_damage_never_gives_a_wrong_number_and_is_always_told(saved, name, harm):
+    whole, data, chance, losses = everything(load(saved)), (saved / name).read_bytes(), random.Random(0), []
+    for _ in range(25):
+        at = chance.randrange(1, len(data))
+        (saved / name).write_bytes(data[:at] + (b"" if harm == "cut" else bytes([data[at] ^ 4]) + data[at + 1 :]))
+        run = load(saved)
+        left = everything(run)
+        assert left <= whole
+        assert left == whole or run.problems
+        losses.append(1 - len(left) / len(whole))
+    assert 0 < max(losses) < (0.5 if harm == "flip" else 1.01)
+
+
+def test_a_newer_format_is_refused_by_name(saved):
+    header, *rest = (saved / "000.journal.jsonl").read_bytes().splitlines(keepends=True)
+    (saved / "000.journal.jsonl").write_bytes(
+        storage.journal_line(json.loads(header)[1] | {"version": 7}) + b"".join(rest)
+    )
+    with pytest.raises(RunError, match="format 7"):
+        load(saved)
+
+
+def test_sketches_are_read_only_when_asked_for(saved, monkeypatch):
+    calls, decode = [], storage.decode_summaries
+    monkeypatch.setattr(storage, "decode_summaries", lambda batch: calls.append(batch) or decode(batch))
+    run = load(saved)
+    assert run.series("gradient", "max") == {0: 1, 4: 5, 8: 9} and not calls
+    check_summary(run.summary("gradient", "G", 8), torch.tensor([9.0, 0.0]))
+    assert len(calls) == 1
+
+
+def test_the_streams_are_plain_arrow(saved):
+    for stream in storage.SCHEMAS:
+        table = pa.ipc.open_stream(saved / f"000.{stream}.arrows").read_all()
+        assert table.schema.metadata[b"version"] == b"1"
+        assert set(table["step"].to_pylist()) == set(range(0, 12, 1 if stream == "figures" else 4))
+
+
+def test_a_run_as_a_dataset(saved):
+    rows = load(saved).to_dataset().filter(lambda row: row["statistic"] == "loss")
+    assert (list(rows["step"]), list(rows["value"])) == (list(range(12)), list(range(1, 13)))
+
+
+def test_what_is_not_there_is_named(saved):
+    run = load(saved)
+    with pytest.raises(KeyError, match="It has: 0, 4, 8"):
+        run.summary("weight", "G", 5)
+    with pytest.raises(KeyError, match="It has: total_model, G"):
+        run.series("weight", "norm", "g")
+
+
+def test_format_1_opens_whole_and_can_be_resumed():
+    """These files are never to be made again: G under SGD at 0.1, resumed at step 2, with a NaN at step 3."""
+    run = load(FORMAT_1 / "record")
+    assert (run.steps, run.groups, run.problems, run.finished) == ([0, 1, 2, 3], ["total_model", "G"], [], True)
+    assert run.scalar("lr/0") == dict.fromkeys(range(4), 0.1)
+    assert run.series("weight", "norm") == pytest.approx({0: 5, 1: 4.5, 2: 4, 3: 3.5})
+    assert run.series("update", "ratio", "G")[2] == pytest.approx(0.125)
+    check_summary(run.summary("gradient", "G", 2), torch.tensor([3.0, 4.0]))
+    assert (run.dataset["rows"], run.blocks["G"].size, run.alerts[0].step) == (3, 2, 3)
+    shutil.copytree(FORMAT_1 / "record", "record")
+    with Observer(G(), directory="record", strict=True) as observer:
+        observer.load_state_dict(json.loads((FORMAT_1 / "state.json").read_text()))
+        record(observer, [6])
+    assert norms("record") == {0: 5, 1: 5, 2: 6}

@@ -1,0 +1,80 @@
+"""Updates of tensors that are too large to copy."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from observer import Observer, load
+from observer.signals import updates
+from tests.support.toys import flat
+
+
+@pytest.fixture(autouse=True)
+def small_budget(monkeypatch):
+    monkeypatch.setattr(updates, "COPY_BUDGET", 0)
+
+
+def record(model, optimizer, losses, **options):
+    """The run, and each step's true update norm."""
+    truth = {}
+    with Observer(model, optimizer, strict=True, **options) as observer:
+        for step, loss in enumerate(losses):
+            loss().backward()
+            observer.step()
+            before = flat(model.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+            truth[step] = np.linalg.norm(flat(model.parameters()) - before)
+    return load(observer.directory), truth
+
+
+@pytest.mark.parametrize("shape", [(50257, 768), (768, 3072), (100_000, 1), (64, 64, 3, 3), (1_000_003,), (5, 40_000)])
+def test_a_sample_stays_inside_and_meets_every_row(shape):
+    sample = updates.sample_of(shape)
+    if sample is None:
+        assert shape[-1] <= updates.RUN
+        return
+    picked = (np.arange(sample.runs)[:, None] * sample.stride + np.arange(updates.RUN)).ravel()
+    assert picked[-1] < np.prod(shape) and len(np.unique(picked)) == len(picked)
+    assert len(shape) == 1 or len(np.unique(picked // np.prod(shape[1:]))) == shape[0]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_sampled_update_is_close_and_marked(layout):
+    model = nn.Conv2d(64, 128, 3).to(memory_format=layout)
+    losses = [lambda: model(torch.randn(4, 64, 5, 5)).square().mean()] * 3
+    run, truth = record(model, torch.optim.AdamW(model.parameters()), losses)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.03)
+    assert run.table("update", "ratio").estimated.all() and not run.table("gradient", "norm").estimated.any()
+    summary = run.summary("update", "Conv2d", 0)
+    assert summary.estimated and summary.count == summary.counts.sum() == 64 * 128 * 9 + 128
+
+
+def test_exact_updates_copies():
+    model = nn.Linear(300, 300).bfloat16()
+    losses = [lambda: model(torch.randn(4, 300).bfloat16()).square().mean()] * 2
+    run, truth = record(model, torch.optim.SGD(model.parameters(), lr=9), losses, exact_updates=True)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=1e-6)
+    assert not run.table("update", "norm").estimated.any()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_one_moving_row_of_an_embedding_is_seen(sparse):
+    model = nn.Embedding(5000, 64, sparse=sparse)
+    losses = [lambda row=row: model(torch.tensor([row])).sum() for row in (0, 1234, 4999)]
+    run, truth = record(model, torch.optim.SGD(model.parameters(), lr=0.1), losses)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.5)
+    assert run.series("gradient", "norm") == pytest.approx({0: 8, 1: 8, 2: 8})
+
+
+def test_a_sample_alone_never_says_that_nothing_moved():
+    model = nn.Linear(512, 512, bias=False)
+    unsampled = lambda: model.weight.view(-1)[updates.RUN]  # noqa: E731
+    nothing, everything = (lambda: 0 * model.weight.sum()), (lambda: model.weight.sum())
+    losses = [unsampled, nothing, everything, unsampled, unsampled, nothing]
+    run, truth = record(model, torch.optim.SGD(model.parameters(), lr=0.5), losses)
+    found = run.series("update", "norm")
+    assert list(found) == [0, 1, 2, 4, 5]
+    assert found[1] == found[5] == 0
+    assert 0 < found[0] <= truth[0] and 0 < found[4] <= truth[4]

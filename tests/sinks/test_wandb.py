@@ -1,0 +1,171 @@
+"""No row is lost, the user's or ours. Every test reads a real offline run back from disk."""
+
+import pytest
+import torch
+import wandb
+
+from observer import Observer, ObserverWarning, load
+from tests.support.toys import G, Memory
+from tests.support.wandb_log import axes, charted, history, records
+
+STEPS = 12
+# What the user passes to `log` at step i, or None for no call.
+STYLES = {
+    "never": lambda i: None,
+    "plainly": lambda i: {},
+    "plainly every 5": lambda i: {} if i % 5 == 0 else None,
+    "step=i": lambda i: {"step": i},
+    "step=i+1": lambda i: {"step": i + 1},
+    "step=i, commit": lambda i: {"step": i, "commit": True},
+    "step=i every 5": lambda i: {"step": i} if i % 5 == 0 else None,
+    "step=100*i": lambda i: {"step": 100 * i},
+}
+GRADIENT, WEIGHT = "observer/gradient_norm/total_model", "observer/weight_norm/total_model"
+RISING = [(i, pytest.approx(i + 1, rel=1e-12)) for i in range(STEPS)]
+
+
+def loop(run, style, actions, model, steps=range(STEPS)):
+    """Runs the actions at each step i, where the gradient's norm is i + 1; "user" is the user's log."""
+    for i in steps:
+        model.zero_grad()
+        model((i + 1.0, 0.0)).backward()
+        for action in actions:
+            if action != "user":
+                action()
+            elif (options := STYLES[style](i)) is not None:
+                run.log({"loss": i}, **options)
+
+
+def check_users_rows(run, style, steps=range(STEPS)):
+    kept = {row["loss"]: row["_step"] for row in history(run) if "loss" in row}
+    wanted = {i: options for i in steps if (options := STYLES[style](i)) is not None}
+    assert list(kept) == list(wanted)
+    assert all(kept[i] == options["step"] for i, options in wanted.items() if "step" in options)
+
+
+@pytest.mark.parametrize("place", [0, 2, 5], ids=["user first", "user between", "user last"])
+@pytest.mark.parametrize("style", STYLES)
+def test_the_five_calls(style, place, wandb_run):
+    observer = Observer(model := G(), strict=True)
+    actions = [observer.log_gradient_norm, observer.log_statistics, observer.log_weight_norm]
+    actions += [observer.log_weights_distribution, observer.log_gradients_distribution]
+    actions.insert(place, "user")
+    loop(wandb_run, style, actions, model)
+    check_users_rows(wandb_run, style)
+    assert charted(wandb_run, GRADIENT) == RISING
+    assert charted(wandb_run, WEIGHT) == [(i, 5) for i in range(STEPS)]
+    assert [(x, each["bins"][-1]) for x, each in charted(wandb_run, "observer/gradients/G")] == RISING
+    if place != 2:
+        ours = set(axes(wandb_run))
+        assert all(ours <= row.keys() for row in history(wandb_run) if not ours.isdisjoint(row))
+
+
+@pytest.mark.parametrize("place", [0, 3, 6], ids=["user first", "user between", "user last"])
+@pytest.mark.parametrize("style", STYLES)
+def test_two_recorders_and_a_call_share_a_run(style, place, wandb_run):
+    model = G()
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0) for _ in range(2)]
+    a, b = (Observer(model, each, name=name, strict=True) for each, name in zip(optimizers, "ab", strict=True))
+    actions = [a.step, a.log_gradient_norm, optimizers[0].step, b.step, optimizers[1].step, lambda: None]
+    actions.insert(place, "user")
+    with a, b:
+        loop(wandb_run, style, actions, model)
+    check_users_rows(wandb_run, style)
+    for key in ("a/gradient_norm/G", "b/gradient_norm/G", f"a/{GRADIENT}"):
+        assert charted(wandb_run, key) == RISING
+    assert (a.directory.name, b.directory.name) == ("observer-a", "observer-b")
+
+
+@pytest.mark.parametrize("style", ["never", "plainly", "step=i", "step=i, commit", "step=i every 5"])
+def test_a_run_whose_steps_do_not_start_at_the_clients_zero(style, wandb_run):
+    wandb_run.log({"earlier": 1}, step=99, commit=True)
+    wandb_run._local_step = 0  # as after resuming, which needs a server
+    observer, steps = Observer(model := G(), strict=True), range(100, 112)
+    loop(wandb_run, style, [observer.log_gradient_norm, "user"], model, steps)
+    check_users_rows(wandb_run, style, steps)
+    assert [value for _, value in charted(wandb_run, GRADIENT)] == [i + 1 for i in steps]
+
+
+def test_the_clients_count_of_steps_is_the_runs_step(wandb_run):
+    for options in [{}, {"commit": False}, {"step": 5}, {"step": 5, "commit": True}, {"step": 2}, {"commit": True}]:
+        wandb_run.log({"x": 1}, **options)
+        assert wandb_run._local_step == wandb_run.step
+
+
+def test_commit_never_serves_those_who_log_by_epoch(wandb_run):
+    observer = Observer(model := G(), commit="never", strict=True)
+    for epoch in range(3):
+        loop(wandb_run, "never", [observer.log_gradient_norm], model, range(4 * epoch, 4 * epoch + 4))
+        wandb_run.log({"loss": epoch}, step=epoch, commit=True)
+    assert [(row["_step"], row["loss"]) for row in history(wandb_run)] == [(0, 0), (1, 1), (2, 2)]
+    assert charted(wandb_run, GRADIENT) == RISING[3::4]
+    assert list(load(observer.directory).series("gradient", "norm").items()) == RISING
+
+
+def test_given_steps_are_the_axis(wandb_run):
+    observer = Observer(G(), strict=True)
+    for step in (10, 10, 30):
+        observer.log_weight_norm(step=torch.tensor(step))
+    observer.log_weight_norm()
+    assert [x for x, _ in charted(wandb_run, WEIGHT)] == [10, 10, 30, 31]
+
+
+def test_it_writes_to_the_given_run_not_the_active_one(wandb_run, tmp_path):
+    other = wandb.init(dir=tmp_path, reinit="create_new")
+    Observer(G(), run=other, strict=True).log_weight_norm()
+    assert charted(other, WEIGHT) == [(0, 5)]
+    assert history(wandb_run) == []
+
+
+def test_each_run_of_a_sweep_gets_its_own_record(tmp_path):
+    observer, folders = Observer(G(), strict=True), []
+    for _ in range(2):
+        with wandb.init(dir=tmp_path) as run:
+            observer.log_weight_norm()
+            folders.append(observer.directory)
+            assert str(observer.directory.parent) == run.dir
+    assert [len(load(folder).steps) for folder in folders] == [1, 1]
+
+
+def test_the_record_syncs_with_the_run(wandb_run):
+    observer = Observer(G(), strict=True)
+    observer.log_weight_norm()
+    saved = {file.path for record in records(wandb_run) for file in record.files.files}
+    assert {f"observer/{path.name}" for path in observer.directory.iterdir()} <= saved
+    assert not any(path.is_symlink() for path in observer.directory.iterdir())
+
+
+@pytest.mark.parametrize(("rank", "warnings"), [("0", 1), ("3", 0)])
+def test_no_run_warns_once_and_only_on_rank_zero(rank, warnings, monkeypatch, recwarn):
+    monkeypatch.setenv("RANK", rank)
+    observer = Observer(G(), strict=True)
+    observer.log_weight_norm()
+    observer.log_statistics()
+    assert len([each for each in recwarn if "wandb.init()" in str(each.message)]) == warnings
+    assert (observer.directory is not None) == (rank == "0")
+
+
+def test_a_disabled_run_is_quiet(recwarn):
+    with wandb.init(mode="disabled"):
+        observer = Observer(G(), strict=True)
+        observer.log_weight_norm()
+        observer.log_weight_norm()
+    assert load(observer.directory).steps == [0, 1]
+    assert not [each for each in recwarn if each.category is ObserverWarning]
+
+
+def test_a_finished_run_or_a_failing_sink_warns_once_and_the_rest_goes_on(wandb_run):
+    class Failing(Memory):
+        def log(self, values, step):
+            raise ConnectionError("down")
+
+    observer = Observer(G(), run=wandb_run, sinks=[Failing(), sink := Memory()])
+    wandb_run.finish()
+    with pytest.warns(ObserverWarning) as caught:
+        for _ in range(3):
+            observer.log_weight_norm()
+    assert sorted(str(each.message).split(" (")[0] for each in caught) == [
+        "observer could not log to Failing",
+        "observer could not log to W&B",
+    ]
+    assert [step for step, _ in sink.calls] == load(observer.directory).steps == [0, 1, 2]
