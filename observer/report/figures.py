@@ -1,0 +1,124 @@
+"""Plotly figures for W&B's panels. They hold plain lists, which every version of plotly.js reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from observer.report import maps
+from observer.report.overlays import overlay
+from observer.report.page import COLOURS, shown_groups
+from observer.report.story import Story, spoken
+from observer.report.subject import Subject
+from observer.report.thinning import Cell
+from observer.summary import Floats, Summary
+
+ALARM = "#d81b60"
+MAX_ROWS = 400
+MAX_COLUMNS = 200
+
+
+def _text(name: str) -> str:
+    """Plotly reads tags and entities in any text."""
+    return escape(name, quote=False)
+
+
+def _listed(values: Floats) -> Any:
+    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
+
+
+def _figure(traces: list[Any], title: str, **layout: Any) -> Any:
+    return go.Figure(traces, {"title": {"text": _text(title), "font": {"size": 14}}, "template": "none", **layout})
+
+
+def heat_map(subject: Subject, story: Story) -> Any:
+    """The first run's layers by step, with its findings marked; None if the signal has no figures."""
+    signal, run = subject.signal, subject.runs[0]
+    statistics, groups = maps.statistics(subject, signal), shown_groups(subject, story, MAX_ROWS)
+    if not statistics or (grid := maps.grids(subject, signal, statistics[0], groups, MAX_COLUMNS)[0]) is None:
+        return None
+    what = f"{spoken(signal)} {maps.TITLES.get(statistics[0], statistics[0])}"
+    labels = [_text(subject.labels[group]) for group in groups]
+    with np.errstate(divide="ignore"):
+        logs = np.round(np.log10(np.abs(grid.values)), 3)
+    low, high = np.quantile(finite, (0.005, 0.995)).tolist() if len(finite := logs[np.isfinite(logs)]) else (0, 1)
+    cells = {"x": ((grid.first + grid.last) / 2).tolist(), "y": labels, "hoverongaps": False}
+    where = "%{y}<br>step %{x}<br>"
+    traces = [
+        go.Heatmap(
+            z=_listed(logs),
+            zmin=low,
+            zmax=high,
+            colorscale="Viridis",
+            colorbar={"title": {"text": f"log10 {_text(what)}", "side": "right"}, "thickness": 12},
+            hovertemplate=where + "log10 = %{z}<extra></extra>",
+            **cells,
+        )
+    ]
+    for name, colour, mask in (
+        ("exactly zero", "#c3c8d2", grid.values == 0),
+        ("NaN or infinite", ALARM, grid.cells == Cell.NON_FINITE),
+    ):
+        if mask.any():
+            flat = {"colorscale": [[0, colour], [1, colour]], "showscale": False, "showlegend": True, "name": name}
+            z = _listed(np.where(mask, 1.0, np.nan))
+            traces.append(go.Heatmap(z=z, hovertemplate=f"{where}{name}<extra></extra>", **flat, **cells))
+    if found := [each for each in story.findings if each.run == 0 and each.alert.group in groups]:
+        traces.append(
+            go.Scatter(
+                name="finding",
+                x=[each.alert.step for each in found],
+                y=[labels[groups.index(each.alert.group)] for each in found],
+                hovertext=[each.title for each in found],
+                mode="markers",
+                marker={"size": 13, "color": ALARM, "line": {"color": "white", "width": 2}},
+            )
+        )
+    title = what + ", after clipping" * (signal == "gradient" and run.after_clipping)
+    title += ", estimated" * bool((grid.cells == Cell.ESTIMATED).any())
+    return _figure(
+        traces,
+        title,
+        xaxis={"title": {"text": "step"}, "showgrid": False, "zeroline": False},
+        yaxis={"type": "category", "autorange": "reversed", "automargin": True, "showgrid": False},
+        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        margin={"t": 60, "b": 50},
+    )
+
+
+def overlaid(title: str, signal: str, names: Sequence[str], summaries: Sequence[Summary | None], *, log: bool) -> Any:
+    """The runs' histograms of one layer. The legend gives the shares that are in no bin."""
+    drawn = overlay(summaries, log=log)
+    edges = (10**drawn.edges if log else drawn.edges).tolist()
+    traces = []
+    for run, (name, summary) in enumerate(zip(names, summaries, strict=True)):
+        if summary is None or not summary.count:
+            continue
+        apart = {"zero": summary.zeros, "not finite": summary.nans + summary.infs}
+        asides = [f"{100 * count / summary.count:.3g}% {kind}" for kind, count in apart.items() if count]
+        colour = COLOURS[run % len(COLOURS)]
+        traces.append(
+            go.Scatter(
+                name=", ".join([_text(name), *asides, *["estimated"] * summary.estimated]),
+                x=[edges[0], *edges],
+                y=[0.0, *drawn.shares[run].tolist(), 0.0],
+                mode="lines",
+                line={"shape": "hv", "color": colour, "width": 1.5},
+                fill="tozeroy",
+                fillcolor="rgba({},{},{},0.25)".format(*bytes.fromhex(colour[1:])),
+            )
+        )
+    values = _text(f"|{spoken(signal)}|" if log else spoken(signal))
+    return _figure(
+        traces,
+        title,
+        xaxis={"title": {"text": values}, "type": "log" if log else "linear", "exponentformat": "e", "zeroline": False},
+        yaxis={"title": {"text": "share of values"}, "tickformat": ".2~p"},
+        legend={"orientation": "h", "y": 1, "yanchor": "bottom"},
+        showlegend=True,
+        margin={"t": 80, "b": 50, "r": 20},
+    )

@@ -1,0 +1,137 @@
+"""The stops of the step slider: every layer's histograms and figures, at chosen snapshots of one signal."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from observer.report.overlays import BINS, QUANTILES, overlay
+from observer.report.packing import EXACT, pack
+from observer.report.subject import Subject
+from observer.report.thinning import choose_steps, surprises
+from observer.runs import distances
+from observer.runs.comparison import nearest
+from observer.summary import Floats, Summary
+
+# `count` is NaN where a run lacks the group, and 0 where it has only a norm.
+FIELDS = ("count", "estimated", "norm", "rms", "mean", "std", "min", "max", "zeros", "broken")
+AGAINST_BASELINE = ("ks", "wasserstein", "ratio")
+
+
+def _stops(subject: Subject, signal: str, most: int, moments: Iterable[int]) -> tuple[list[int], int]:
+    """The steps to show, and how many there are in all. The snapshots around each of `moments` are among them."""
+    opening = subject.opening(signal).step
+    assert opening is not None
+    lists = [run.summary_steps(signal) for run in subject.runs]
+    steps = sorted({opening}.union(*lists))
+    places = [bisect_left(steps, moment) for moment in moments]
+    wanted = [opening, *(steps[at] for place in places for at in (place, place - 1) if 0 <= at < len(steps))]
+    surprise: dict[int, float] = {}
+    for run in range(len(lists) if len(steps) > most else 0):
+        if table := subject.table(run, signal, "rms"):
+            surprise |= {step: max(size, surprise.get(step, 0.0)) for step, size in surprises(table).items()}
+    return choose_steps(steps, most, wanted, surprise), len(steps)
+
+
+def _within_reach(steps: Sequence[int], stops: Sequence[int]) -> list[int | None]:
+    """A run's nearest step to each stop; None for the stops before it began or after it ended."""
+    if not steps:
+        return [None] * len(stops)
+    reach = median([b - a for a, b in pairwise(steps)] or [0]) / 2
+    return [nearest(steps, stop) if steps[0] - reach <= stop <= steps[-1] + reach else None for stop in stops]
+
+
+def _figures(summary: Summary, *, approximate: bool) -> tuple[float, ...]:
+    zeros = math.nan if approximate else distances.zero_share(summary)
+    moments = (summary.norm, summary.rms, summary.mean, summary.std, summary.min, summary.max)
+    return summary.count, summary.estimated, *moments, zeros, 1 - summary.finite / summary.count
+
+
+def _fill_norms(
+    subject: Subject, signal: str, run: int, groups: Sequence[str], used: list[int | None], into: Floats
+) -> None:
+    """The figures of a run that has norms and no sketches. `into` is by stop, group and field."""
+    table = subject.table(run, signal, "norm")
+    assert table is not None
+    row_of = {group: row for row, group in enumerate(groups)}
+    for stop, step in enumerate(used):
+        if step is not None:
+            at = table.steps.searchsorted(step)
+            for column in np.flatnonzero(table.present[at]):
+                if table.groups[column] in row_of:
+                    into[stop, row_of[table.groups[column]], :3] = (
+                        0,
+                        table.estimated[at, column],
+                        table.values[at, column],
+                    )
+
+
+def frames(
+    subject: Subject, signal: str, groups: Sequence[str], most: int, moments: Iterable[int]
+) -> dict[str, Any] | None:
+    """The page's data for at most `most` stops, whose sketches are the only ones read. None if there is no stop."""
+    opening, runs = subject.opening(signal), subject.runs
+    if opening.step is None:
+        return None
+    stops, available = _stops(subject, signal, most, moments)
+    used = [_within_reach(subject.steps(run, signal), stops) for run in range(len(runs))]
+    for own, step in zip(used, opening.steps, strict=True):
+        own[stops.index(opening.step)] = step
+
+    shape, ranked = (len(stops), len(groups), len(runs)), subject.is_ranked(signal)
+    figures = np.full((*shape, len(FIELDS)), np.nan)
+    apart = np.full((*shape, len(AGAINST_BASELINE)), np.nan)
+    # The first axis of these is linear, then log.
+    ends = np.zeros((2, *shape[:2], 2))
+    shares, quantiles = np.full((2, *shape, BINS), np.nan), np.full((2, *shape, len(QUANTILES)), np.nan)
+    sketched = [bool(run.summary_steps(signal)) for run in runs]
+    for stop in range(len(stops) if any(sketched) else 0):
+        snapshots: list[Mapping[str, Summary]] = [
+            subject.summaries(run, signal, step) if sketched[run] and (step := own[stop]) is not None else {}
+            for run, own in enumerate(used)
+        ]
+        for row, group in enumerate(groups):
+            summaries = [each[group] if group in each and each[group].count else None for each in snapshots]
+            for scale in range(2 * any(summaries)):
+                drawn = overlay(summaries, log=bool(scale))
+                ends[scale, stop, row] = drawn.low, drawn.high
+                shares[scale, stop, row], quantiles[scale, stop, row] = drawn.shares, drawn.quantiles
+            for run, summary in enumerate(summaries):
+                if summary is None:
+                    continue
+                figures[stop, row, run] = _figures(summary, approximate=runs[run].approximate)
+                if run and ranked and (baseline := summaries[0]) is not None:
+                    pair = baseline, summary
+                    ks = distances.ks_bounds(*pair)[0]
+                    apart[stop, row, run] = ks, distances.log_wasserstein(*pair), distances.rms_ratio(*pair)
+    for run in range(len(runs)):
+        if not sketched[run] and opening.steps[run] is not None:
+            _fill_norms(subject, signal, run, groups, used[run], figures[:, :, run])
+    if not ranked:
+        norms = figures[..., FIELDS.index("norm")]
+        with np.errstate(all="ignore"):
+            apart[..., -1] = np.where(norms == norms[..., :1], 1.0, norms / norms[..., :1])
+
+    columns = dict(zip(FIELDS, np.moveaxis(figures, -1, 0), strict=True))
+    columns |= dict(zip(AGAINST_BASELINE, np.moveaxis(apart, -1, 0), strict=True))
+    scales = {
+        name: {"ends": pack(ends[at], EXACT), "shares": pack(shares[at], 8), "quantiles": pack(quantiles[at], 12)}
+        for at, name in enumerate(("linear", "log"))
+    }
+    return {
+        "steps": stops,
+        "available": available,
+        "used": used,
+        "opening": stops.index(opening.step),
+        "sketched": sketched,
+        "ranked": ranked,
+        "unsigned": subject.is_unsigned(signal),
+        "figures": {name: pack(values, 36 if name in ("count", "ks") else 20) for name, values in columns.items()},
+        **scales,
+    }

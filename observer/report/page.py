@@ -1,0 +1,220 @@
+"""The report: one HTML file that holds its data, its code and plotly, and fetches nothing."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from observer.records import TOTAL
+from observer.report import maps
+from observer.report.frames import frames
+from observer.report.overlays import BINS
+from observer.report.packing import EXACT, deflate, embeddable, pack
+from observer.report.story import Story, number, spoken, tell
+from observer.report.subject import MAIN_SIGNALS, Subject
+from observer.report.thinning import thin_series
+from observer.runs.run import Run
+
+# Okabe and Ito's colours, which stay apart under each kind of colour blindness.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#888888")
+
+MAX_BYTES = 15_000_000
+CELLS = 1_600_000  # in all heat maps
+SKETCHES = 8_000  # read for the histograms
+ROWS = 4_000  # layers times runs
+MAX_COLUMNS = 1_000
+MAX_STOPS = 100
+POINTS = 1_200  # of a loss curve
+MAX_RATES = 8
+MAX_MARKS = 2_000
+
+
+@cache
+def templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("observer.report", "assets")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["number"] = number
+    environment.globals["colours"] = COLOURS
+    return environment
+
+
+@cache
+def _plotly() -> str:
+    return deflate((files("plotly") / "package_data" / "plotly.min.js").read_bytes())
+
+
+def _named(story: Story) -> list[str]:
+    """The groups of which the text speaks, in its order."""
+    in_sentences = [each.group for each in story.sentences if each.group is not None]
+    return [*(each.alert.group for each in story.findings), *in_sentences]
+
+
+def shown_groups(subject: Subject, story: Story, most: int) -> list[str]:
+    """All groups if they fit; else those that the text names, those that differ most, and others evenly."""
+    groups = subject.groups
+    if len(groups) <= most:
+        return groups
+    named = [TOTAL, *_named(story), *(each.group for each in story.differences[: most // 2])]
+    kept = set([group for group in dict.fromkeys(named) if group in subject.labels][:most])
+    rest = [group for group in groups if group not in kept]
+    kept.update(rest[at] for at in np.linspace(0, len(rest) - 1, most - len(kept)).astype(int))
+    return [group for group in groups if group in kept]
+
+
+def _curve(run: Run, name: str, points: int) -> dict[str, Any]:
+    steps, values = thin_series(run.scalar(name), points)
+    return {"name": name, "steps": pack(steps, EXACT), "values": pack(values, 20)}
+
+
+def _run_data(run: Run, name: str) -> dict[str, Any]:
+    rates = [each for each in run.scalars if each.startswith("lr/")]
+    # Parameter groups often share one schedule, and a rate that differs must not be crowded out by them.
+    distinct = list({tuple(run.scalar(each).values()): each for each in reversed(rates)}.values())
+    distinct.sort(key=rates.index)
+    return {
+        "name": name,
+        "clipped": run.after_clipping,
+        "approximate": run.approximate,
+        "loss": _curve(run, "loss", POINTS) if "loss" in run.scalars else None,
+        "rates": [_curve(run, each, POINTS // 4) for each in distinct[:MAX_RATES]],
+        "moreRates": max(len(distinct) - MAX_RATES, 0),
+    }
+
+
+def _group_data(subject: Subject, group: str) -> dict[str, Any]:
+    block = next((run.blocks[group] for run in subject.runs if group in run.blocks), None)
+    facts = [block.kind, f"{block.size:,} parameters", block.dtype] if block else []
+    facts += ["frozen"] if block and not block.trainable else []
+    return {"name": group, "label": subject.labels[group], "facts": " · ".join(facts), "total": group == TOTAL}
+
+
+def _marks(story: Story) -> list[dict[str, Any]]:
+    causes = [(each, each.alert, each.alert.group) for each in story.findings]
+    others = [
+        (each, alert, group)
+        for each in story.findings
+        for alert in (each.alert, *each.consequences)
+        for group in dict.fromkeys((alert.group, *alert.affected))
+        if alert is not each.alert or group != alert.group
+        # A finding that holds for nearly every layer would cover the map, and point at nothing.
+        if group == alert.group or len(alert.affected) <= 8
+    ]
+    return [
+        {"run": each.run, "number": each.number, "group": group, "step": alert.step, "text": alert.message}
+        | {"cause": index < len(causes)}
+        for index, (each, alert, group) in enumerate([*causes, *others][:MAX_MARKS])
+    ]
+
+
+def _map_data(subject: Subject, signal: str, statistic: str, groups: list[str], columns: int) -> dict[str, Any] | None:
+    grids = maps.grids(subject, signal, statistic, groups, columns)
+    is_first = statistic == maps.statistics(subject, signal)[0]
+    if not any(grid and (is_first or np.nan_to_num(grid.values).any()) for grid in grids):
+        return None  # such as the number of NaNs, in a run that has none
+    return {
+        "name": statistic,
+        "title": maps.TITLES.get(statistic, statistic),
+        "share": statistic in maps.SHARES,
+        "runs": [
+            grid
+            and {
+                "first": pack(grid.first, EXACT),
+                "last": pack(grid.last, EXACT),
+                "values": pack(grid.values),
+                "cells": pack(grid.cells, 4),
+            }
+            for grid in grids
+        ],
+    }
+
+
+def _signal_data(subject: Subject, story: Story, groups: list[str], detail: float) -> list[dict[str, Any]]:
+    """The budgets are shared out so that what is looked at most gets most."""
+    rows = len(groups) * len(subject.runs)
+    listed = {signal: maps.statistics(subject, signal) for signal in subject.signals}
+    widths = {each: 1.0 if each in maps.EVERY_STEP else 0.1 for own in listed.values() for each in own}
+    columns = CELLS * detail / rows / max(sum(widths[each] for own in listed.values() for each in own), 1)
+    shares = {signal: 6 if signal == subject.signal else 3 if signal in MAIN_SIGNALS else 1 for signal in listed}
+    stops = SKETCHES * detail / rows / sum(shares.values())
+    moments = [each.alert.step for each in story.findings]
+    moments += [each.step for each in story.sentences if each.step is not None]
+    signals = []
+    for signal, statistics in listed.items():
+        wide = {each: int(np.clip(columns * widths[each], 8, MAX_COLUMNS)) for each in statistics}
+        drawn = (_map_data(subject, signal, each, groups, wide[each]) for each in statistics)
+        most = int(np.clip(stops * shares[signal], 1, MAX_STOPS))
+        own = frames(subject, signal, groups, most, moments)
+        signals.append({"name": signal, "title": spoken(signal), "maps": list(filter(None, drawn)), "frames": own})
+    return signals
+
+
+def render(subject: Subject, story: Story) -> str:
+    """The page. If the data would take it past `MAX_BYTES`, it is built again with half the detail."""
+    runs = [_run_data(run, name) for run, name in zip(subject.runs, subject.names, strict=True)]
+    for detail in (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64):
+        groups = shown_groups(subject, story, max(int(ROWS * detail) // len(runs), 8))
+        data = {
+            "runs": runs,
+            "groups": [_group_data(subject, group) for group in groups],
+            "signals": _signal_data(subject, story, groups, detail),
+            "marks": _marks(story),
+            "signal": subject.signal,
+            "group": next((group for group in _named(story) if group in groups), None),
+            "log": subject.prefers_log(subject.signal),
+            "bins": BINS,
+            "colours": len(COLOURS),
+        }
+        notes = list(story.notes)
+        if len(groups) < len(subject.groups):
+            notes.append(f"To keep the page small, it shows {len(groups):,} of the {len(subject.groups):,} groups.")
+        # Damage to a sketch comes to light only when it is read.
+        for name, run in zip(subject.names, subject.runs, strict=True):
+            notes += [note for problem in run.problems if (note := f"{name}: {problem}") not in notes]
+        template = templates().get_template("page.html")
+        page = template.render(story=story, notes=notes, data=embeddable(data), plotly=_plotly())
+        # A file name that is not valid UTF-8 leaves lone surrogates in a run's name.
+        encoded = page.encode(errors="replace")
+        if len(encoded) < MAX_BYTES:
+            break
+    return encoded.decode()
+
+
+def save(subject: Subject, path: str | os.PathLike[str], story: Story | None = None) -> Path:
+    """Write the page. An earlier file is replaced only once the new one is whole."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        path /= "report.html"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    page = render(subject, story or tell(subject)).encode()
+    if path.exists() and not path.is_file():  # a pipe or a device
+        path.write_bytes(page)
+        return path
+    target = path.resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(page)
+        draft.replace(target)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    return path
+
+
+def write_report(
+    runs: Sequence[Run], path: str | os.PathLike[str], *, signal: str = "gradient", step: int | None = None
+) -> Path:
+    """Write the report of one run, or of several with the baseline first, and return its path.
+
+    It opens on `signal` at the snapshot nearest to `step`. A directory gets a `report.html`.
+    """
+    return save(Subject.of(runs, signal, step), path)

@@ -1,0 +1,156 @@
+"""What a report is about: one run or several, and the signal and step on which it opens."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from observer.records import Alert
+from observer.runs.comparison import RunComparison, nearest
+from observer.runs.diagnosis import diagnose
+from observer.runs.run import Run, RunError, Table, _merge_orders
+from observer.summary import Summary
+
+MAX_RUNS = 32
+MAIN_SIGNALS = ("gradient", "weight", "update", "activation", "activation_gradient")
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The steps at which a signal is first shown."""
+
+    steps: list[int | None]  # in each run; None for one that has nothing of the signal
+    before_break: bool = False  # they were moved back, because a run's last values are mostly not finite
+
+    @property
+    def step(self) -> int | None:
+        return next((step for step in self.steps if step is not None), None)
+
+
+@dataclass
+class Subject:
+    runs: Sequence[Run]
+    comparison: RunComparison | None
+    signal: str
+    step: int | None
+    _openings: dict[str, Opening] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, runs: Sequence[Run] | RunComparison, signal: str = "gradient", step: int | None = None) -> Subject:
+        """Check the request. Runs without gradients open on what they have."""
+        comparison = runs if isinstance(runs, RunComparison) else None
+        runs = runs.runs if isinstance(runs, RunComparison) else list(runs)
+        if not 1 <= len(runs) <= MAX_RUNS:
+            raise RunError(f"A report shows from 1 to {MAX_RUNS} runs, and got {len(runs)}.")
+        if step is not None and (not isinstance(step, numbers.Integral) or step < 0):
+            raise RunError(f"step must be a whole number from 0 on, or None for the last one; got {step!r}.")
+        if comparison is None and len(runs) > 1:
+            comparison = RunComparison(runs)
+        subject = cls(runs, comparison, signal, None if step is None else int(step))
+        if not subject.groups:
+            cause = runs[0].problems[0] if runs[0].problems else "It is empty, or has not written a step yet."
+            raise RunError(f"{runs[0].name} has no norms or histograms to show. {cause}")
+        if signal not in subject.signals:
+            if signal != "gradient":
+                raise RunError(f"No run has the signal {signal!r}. Use one of: {', '.join(subject.signals)}.")
+            subject.signal = subject.signals[0]
+        return subject
+
+    @property
+    def names(self) -> list[str]:
+        return self.comparison.names if self.comparison else [self.runs[0].name]
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """The groups of all runs, in model order."""
+        return _merge_orders(tuple(run.groups) for run in self.runs) if self.signals else []
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        """Short names, or the full ones if the short ones of different models would clash."""
+        short = {group: run.label(group) for run in self.runs for group in run.blocks}
+        labels = {group: short.get(group, group) for group in self.groups}
+        return labels if len(set(labels.values())) == len(labels) else {group: group for group in labels}
+
+    @cached_property
+    def signals(self) -> list[str]:
+        found = dict.fromkeys(signal for run in self.runs for signal in run.signals)
+        return [
+            *(each for each in MAIN_SIGNALS if each in found),
+            *(each for each in found if each not in MAIN_SIGNALS),
+        ]
+
+    @cached_property
+    def diagnoses(self) -> list[list[Alert]]:
+        return [diagnose(run) for run in self.runs]
+
+    def is_ranked(self, signal: str) -> bool:
+        """Whether the runs' distributions of a signal can be held against each other."""
+        return self.comparison is not None and signal in self.comparison.signals
+
+    def is_unsigned(self, signal: str) -> bool:
+        """Whether some run has only magnitudes, so that all are shown by theirs."""
+        return any(signal in run.unsigned for run in self.runs)
+
+    def prefers_log(self, signal: str) -> bool:
+        """Linear bins of another tool say nothing about small magnitudes, so they are first shown as they were."""
+        return not any(run.approximate and signal not in run.unsigned for run in self.runs)
+
+    def summaries(self, run: int, signal: str, step: int) -> Mapping[str, Summary]:
+        return self.comparison.summaries(run, signal, step) if self.comparison else self.runs[0].summaries(signal, step)
+
+    def table(self, run: int, signal: str, statistic: str) -> Table | None:
+        own = self.runs[run]
+        return own.table(signal, statistic) if statistic in own.signals.get(signal, ()) else None
+
+    def steps(self, run: int, signal: str) -> list[int]:
+        """The steps at which a run can be shown: its snapshots, or if it has none, those of its norms."""
+        if steps := self.runs[run].summary_steps(signal):
+            return steps
+        table = self.table(run, signal, "norm")
+        return [] if table is None else table.steps.tolist()
+
+    def opening(self, signal: str) -> Opening:
+        if signal not in self._openings:
+            self._openings[signal] = self._open(signal)
+        return self._openings[signal]
+
+    def _align(self, signal: str, step: int | None) -> list[int | None]:
+        if self.comparison is not None and self.is_ranked(signal):
+            return list(self.comparison.aligned(signal, step))
+        lists = [self.steps(run, signal) for run in range(len(self.runs))]
+        if step is None:
+            step = min((steps[-1] for steps in lists if steps), default=0)
+        if any(lists):
+            step = nearest(min(filter(None, lists), key=len), step)
+        return [nearest(steps, step) if steps else None for steps in lists]
+
+    def _open(self, signal: str) -> Opening:
+        """Once a run is all NaN its layers no longer differ, so the default is the last step before that."""
+        opening = Opening(self._align(signal, self.step))
+        if self.step is not None or opening.step is None:
+            return opening
+        broken = [self._broken_steps(run, signal) for run in range(len(self.runs))]
+
+        def is_sound(steps: list[int | None]) -> bool:
+            return not any(step in own for step, own in zip(steps, broken, strict=True))
+
+        if is_sound(opening.steps):
+            return opening
+        lists = [self.steps(run, signal) for run in range(len(self.runs))]
+        leading = next(filter(None, lists))
+        for step in reversed(leading[: leading.index(opening.step)]):
+            if is_sound(steps := [nearest(own, step) if own else None for own in lists]):
+                return Opening(steps, before_break=True)
+        return opening
+
+    def _broken_steps(self, run: int, signal: str) -> set[int]:
+        table = self.table(run, signal, "rms") or self.table(run, signal, "norm")
+        if table is None:
+            return set()
+        mostly = 2 * np.isfinite(table.values).sum(axis=1) < table.present.sum(axis=1)
+        return set(table.steps[mostly].tolist())

@@ -1,0 +1,108 @@
+"""Fewer points for a long run, chosen so that spikes and non-finite values stay."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from observer.runs.run import Table
+from observer.summary import Floats, Ints
+
+
+class Cell(IntEnum):
+    """What a cell of a heat map holds. `assets/data.js` has the same numbers."""
+
+    ABSENT = 0
+    MEASURED = 1
+    ESTIMATED = 2
+    NON_FINITE = 3
+    SKIPPED = 4  # non-finite, on a step that the gradient scaler skipped
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table with a row for each group and a column for each span of steps."""
+
+    first: Ints  # the first and last step of each column
+    last: Ints
+    values: Floats  # NaN unless measured or estimated
+    cells: NDArray[np.uint8]
+
+
+def column_width(step_lists: Iterable[Ints], columns: int) -> int:
+    """How many steps a column must span for each list to fit in about `columns`."""
+    return max([1] + [-(-int(steps[-1] - steps[0] + 1) // columns) for steps in step_lists if len(steps) > columns])
+
+
+def _starts(steps: Ints, width: int) -> Ints:
+    return np.flatnonzero(np.diff(steps // width, prepend=steps[0] // width - 1))
+
+
+def thin_table(table: Table, groups: Sequence[str], width: int, skipped: Collection[int] = ()) -> Grid:
+    """Each cell takes the value of largest magnitude among its steps; a non-finite one outranks them all.
+
+    An overflow on one of the `skipped` steps is normal, so it shows only where a cell has nothing else.
+    """
+    starts = _starts(table.steps, width)
+    finite = np.isfinite(table.values)
+    values = np.where(finite, table.values, np.nan)
+    high, low = np.fmax.reduceat(values, starts), np.fmin.reduceat(values, starts)
+    broken = table.present & ~finite
+    excused = np.isin(table.steps, list(skipped))[:, None]
+    masks = (broken & ~excused, finite & table.estimated, finite, broken)
+    kinds = (Cell.NON_FINITE, Cell.ESTIMATED, Cell.MEASURED, Cell.SKIPPED)
+    cells = np.select([np.logical_or.reduceat(mask, starts) for mask in masks], kinds, Cell.ABSENT)
+    kept = np.where(cells == Cell.NON_FINITE, np.nan, np.where(-low > high, low, high))
+
+    shape = (len(groups), len(starts))
+    last = table.steps[np.append(starts[1:], len(table.steps)) - 1]
+    grid = Grid(table.steps[starts], last, np.full(shape, np.nan), np.zeros(shape, np.uint8))
+    column_of = {group: index for index, group in enumerate(table.groups)}
+    rows = [row for row, group in enumerate(groups) if group in column_of]
+    own = [column_of[groups[row]] for row in rows]
+    grid.values[rows], grid.cells[rows] = kept.T[own], cells.T[own]
+    return grid
+
+
+def thin_series(series: Mapping[int, float], points: int) -> tuple[Ints, Floats]:
+    """About `points` true points: both ends, and of each span the lowest, the highest and the first non-finite."""
+    steps, values = np.fromiter(series, np.int64), np.fromiter(series.values(), np.float64)
+    if len(steps) <= points:
+        return steps, values
+    keep = {0, len(steps) - 1}
+    for span in np.array_split(np.arange(len(steps)), points // 2):
+        finite = np.isfinite(values[span])
+        keep.update(span[~finite][:1])
+        if len(good := span[finite]):
+            keep.update((good[values[good].argmin()], good[values[good].argmax()]))
+    order = sorted(keep)
+    return steps[order], values[order]
+
+
+def surprises(table: Table) -> dict[int, float]:
+    """For each step, the largest rise of a group since the step before, as a factor; inf where one broke."""
+    now, before = np.abs(table.values[1:]), np.abs(table.values[:-1])
+    with np.errstate(all="ignore"):
+        rises = np.where(np.isfinite(now), now / before, np.where(table.present[1:], np.inf, 0.0))
+    rises[~np.isfinite(before) | (before == 0)] = 0.0
+    return dict(zip(table.steps[1:].tolist(), rises.max(axis=1, initial=0.0).tolist(), strict=True))
+
+
+def choose_steps(steps: Sequence[int], most: int, wanted: Iterable[int], surprise: Mapping[int, float]) -> list[int]:
+    """At most `most` steps: the `wanted` ones in their order, both ends, and one from each span of the rest.
+
+    A span gives its middle, unless one of its steps has a `surprise` of 2 or more.
+    """
+    if len(steps) <= most:
+        return list(steps)
+    urgent = list(dict.fromkeys(wanted))[: max(most // 2, 1)]
+    chosen = list(dict.fromkeys([*urgent, steps[-1], steps[0]]))[:most]
+    if spans := most - len(chosen):
+        for span in np.array_split(np.setdiff1d(steps, chosen), spans):
+            spike = max(span.tolist(), key=lambda step: surprise.get(step, 0.0))
+            chosen.append(spike if surprise.get(spike, 0.0) >= 2 else int(span[len(span) // 2]))
+    return sorted(chosen)
