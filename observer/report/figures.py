@@ -61,7 +61,7 @@ def heat_map(subject: Subject, story: Story) -> Any:
     ]
     for name, colour, mask in (
         ("exactly zero", "#c3c8d2", grid.values == 0),
-        ("NaN or infinite", ALARM, grid.cells == Cell.NON_FINITE),
+        ("NaN or infinite", "#f5a3c2", grid.cells == Cell.NON_FINITE),
     ):
         if mask.any():
             flat = {"colorscale": [[0, colour], [1, colour]], "showscale": False, "showlegend": True, "name": name}

@@ -171,6 +171,7 @@ def render(subject: Subject, story: Story) -> str:
             "signal": subject.signal,
             "group": next((group for group in _named(story) if group in groups), None),
             "log": subject.prefers_log(subject.signal),
+            "steps": [min(run.steps[0] for run in subject.runs), max(run.steps[-1] for run in subject.runs)],
             "bins": BINS,
             "colours": len(COLOURS),
         }

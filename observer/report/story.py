@@ -122,7 +122,7 @@ def tell(subject: Subject) -> Story:
 def _facts(index: int, name: str, subject: Subject) -> RunFacts:
     run = subject.runs[index]
     layers = sum(group != TOTAL for group in run.groups)
-    facts = ["baseline"] if subject.comparison and not index else []
+    facts = ["baseline"] if subject.comparison and not index and name != "baseline" else []
     facts += [f"steps {run.steps[0]:,}\N{EN DASH}{run.steps[-1]:,}", f"{layers:,} layer{'s' * (layers != 1)}"]
     if "loss" in run.scalars:
         facts.append(f"last loss {number(next(reversed(run.scalar('loss').values())))}")

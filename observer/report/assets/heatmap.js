@@ -79,7 +79,7 @@ function divisorFor(run, isRatio) {
   return (group) => medians[group];
 }
 
-/** How values become colours. The outer half percent is clipped, so that a blow-up does not flatten the rest. */
+/** How values become colours. Outliers are clipped, so that a blow-up does not flatten the rest. */
 function colouring(panels, divided) {
   const values = panels.flatMap((each) => each.cells.flat()).map((cell) => cell.value).filter(Number.isFinite);
   const signed = !divided && values.some((value) => value < 0) && values.some((value) => value > 0);
@@ -89,7 +89,10 @@ function colouring(panels, divided) {
   const sorted = Float64Array.from(values, scale).filter(Number.isFinite).sort();
   const cut = Math.floor(sorted.length * 0.005);
   let [low, high] = sorted.length ? [sorted[cut], sorted[sorted.length - 1 - cut]] : [0, 1];
-  if (log && sorted.length) high = Math.min(high, sorted[sorted.length >> 1] + 5);
+  if (log && sorted.length) {
+    const tenth = Math.floor(sorted.length / 10);
+    [low, high] = [Math.max(low, sorted[tenth] - 2), Math.min(high, sorted[sorted.length - 1 - tenth] + 2)];
+  }
   if (divided || signed) {
     high = Math.max(-low, high, divided ? Math.log10(2) : 0) || 1;
     if (divided) high = Math.min(high, 2);
@@ -173,7 +176,7 @@ function drawHeat() {
 
   const { scale, coloraxis } = colouring(panels, heat.divided);
   Object.assign(coloraxis.colorbar, { lenmode: "pixels", len: Math.min(Math.max(height, 80), 300) });
-  const kinds = [["zero", "exactly zero"], ["skipped", "overflow on a step that the scaler skipped"], ["alarm", "NaN or infinite"]];
+  const kinds = [["zero", "exactly zero"], ["skipped", "overflow on a step that the scaler skipped"], ["broken", "NaN or infinite"]];
   const special = ({ kind, value }) => (kind === Cell.NON_FINITE ? 2 : kind === Cell.SKIPPED ? 1 : kind && Number.isNaN(scale(value)) ? 0 : null);
   const range = state.span ?? [Math.min(...panels.map((each) => each.edges[0])), Math.max(...panels.map((each) => each.edges.at(-1)))];
   const layout = { height: height + 62, margin: { l: left, r: 66, t: 24, b: 38 }, hovermode: "closest", coloraxis, annotations: [], shapes: pickedShapes() };

@@ -39,7 +39,7 @@ function drawHistogram(all) {
   const range = steadyRange([low, high]);
   const ticks = state.log && range[1] - range[0] > 2 ? { dtick: Math.ceil((range[1] - range[0]) / 6), minexponent: 2 } : { nticks: 6, minorloglabels: "complete" };
   const layout = {
-    height: 230,
+    height: 270,
     xaxis: axis(valueTitle(), { type: state.log ? "log" : "linear", range, ...ticks, hoverformat: ".3~g", fixedrange: true, domain: [0, apart.length ? 0.95 - 0.13 * apart.length : 1], showticklabels: drawn.length > 0 }),
     yaxis: axis("share of values", { type: state.logShare ? "log" : "linear", range: shareRange, tickformat: ".2~p", fixedrange: true, ...(state.logShare && { dtick: 1 }) }),
   };
@@ -65,7 +65,7 @@ function drawFigures(all) {
   const columns = [
     all.some((own) => own && own.step !== step) && ["Step", (own) => `${own.step}`],
     ["RMS", (own) => about(own, number(own.rms))],
-    ["Mean", (own) => number(own.mean)],
+    !state.signal.frames.unsigned && ["Mean", (own) => number(own.mean)],
     ["Min", (own) => dash(own.min, number)],
     ["Max", (own) => dash(own.max, number)],
     ["Zeros", (own) => percent(own.zeros)],
@@ -110,7 +110,7 @@ function drawBands() {
     return [band(0, 4, 0.13), band(1, 3, 0.22), { name: plain(name), x, y: line(2), text, mode: x.length < 20 ? "lines+markers" : "lines", marker: { size: 4 }, line: runLine(index), hovertemplate: "%{text}" }];
   });
   const yaxis = valueAxis(valueTitle(), traces.flatMap((trace) => trace.y), state.log ? 10 : Infinity);
-  plot("bands", traces, { height: 170, xaxis: stepAxis(), yaxis, shapes: moments() });
+  plot("bands", traces, { height: 185, xaxis: stepAxis(), yaxis, shapes: moments() });
 }
 
 function drawSeries() {
@@ -129,7 +129,7 @@ function drawSeries() {
   $("series-title").replaceChildren(`${signalTitle(state.signal)} ${state.map.title} `, element("span", { className: "muted" }, asides.join(", ")));
   const values = traces.filter((trace) => !trace.yaxis).flatMap((trace) => trace.y);
   const yaxis = state.map.share ? axis("share", { tickformat: ".2~p", fixedrange: true }) : valueAxis(state.map.title, values, state.map.distance ? Infinity : 30);
-  plot("series", traces, { height: 170, xaxis: stepAxis(), yaxis, yaxis2: { ...BREAKS }, shapes: moments() });
+  plot("series", traces, { height: 185, xaxis: stepAxis(), yaxis, yaxis2: { ...BREAKS }, shapes: moments() });
 }
 
 function drawLayer() {

@@ -12,7 +12,8 @@ function update(changes, everything = false) {
   Object.assign(state, changes);
   if (touches()) setSegments($("signal"), report.signals.map((signal) => [signal, signalTitle(signal)]), state.signal, (signal) => show(signal));
   if (touches("stop", "filter", "sort", "log")) drawTable();
-  else if (touches("group")) markTable();
+  if (changed.includes("group") && !$("table-card").hidden) markTable();
+  else if (changed.includes("sort") || changed.includes("filter")) $("ranking").parentNode.scrollTop = 0;
   if (touches("map", "filter", "view", "relative", "tall", "span", "rowSpan")) drawHeat();
   else if (touches("group")) markHeat();
   if (touches("group", "stop", "map", "log", "logShare", "span")) drawLayer();
@@ -131,6 +132,7 @@ async function start() {
   const found = marks.find((mark) => mark.cause);
   if (found && runs.length > SIDE_BY_SIDE) state.view = `run ${found.run}`;
   await show(report.signals.find((signal) => signal.name === report.signal), { group: first });
+  if (runs.length > 1) $("ranking").parentNode.scrollTop = 0;
   wireControls();
   document.body.dataset.ready = "";
 }

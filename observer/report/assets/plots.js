@@ -7,7 +7,12 @@ const plain = (text) => text.replace(/[&<>]/g, (sign) => ({ "&": "&amp;", "<": "
 const shorten = (text, most) => ([...text].length > most ? `…${[...text].slice(1 - most).join("")}` : text);
 const ink = (run) => theme(`run-${run % report.colours}`);
 const faint = (hex, alpha) => `rgba(${[1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16))},${alpha})`;
-const runLine = (run, width = 1.6) => ({ color: ink(run), width, dash: DASHES[Math.floor(run / report.colours)] });
+
+/** The baseline is drawn wider, so that it still shows where another run lies on it. */
+function runLine(run, width = 1.5) {
+  const dash = DASHES[Math.floor(run / report.colours)];
+  return { color: ink(run), width: run || runs.length === 1 ? width : width + 1, dash };
+}
 
 function axis(title, more = {}) {
   return {
@@ -21,7 +26,11 @@ function axis(title, more = {}) {
   };
 }
 
-const stepAxis = (more = {}) => axis("step", { exponentformat: "none", ...(state.span ? { range: [...state.span] } : { autorange: true }), ...more });
+function stepAxis(more = {}) {
+  const margin = Math.max((report.steps[1] - report.steps[0]) / 100, 0.5);
+  const [first, last] = state.span ?? [report.steps[0] - margin, report.steps[1] + margin];
+  return axis("step", { exponentformat: "none", range: [first, last], ...(last - first < 8 && { dtick: 1 }), ...more });
+}
 
 /** A log axis where the values are not negative and span much; else a linear one. */
 function valueAxis(title, values, factor = 30) {
@@ -64,9 +73,10 @@ function curve(run, steps, values, more = {}) {
   const broken = count(steps.length).filter((at) => values[at] !== null && !Number.isFinite(values[at]));
   const y = Array.from(values, (value) => (Number.isFinite(value) ? value : null));
   const mode = y.filter((value) => value !== null).length < 20 ? "lines+markers" : "lines";
-  const line = { name, x: Array.from(steps), y, mode, marker: { size: 4 }, line: runLine(run, 1.4), hovertemplate: "%{y:.4g}", ...more };
+  const line = { name, x: Array.from(steps), y, mode, marker: { size: 4 }, line: runLine(run, 1.2), hovertemplate: "%{y:.4g}", ...more };
   if (!broken.length) return [line];
-  const crosses = { x: broken.map((at) => steps[at]), y: broken.map(() => 0.97), yaxis: "y2", mode: "markers" };
+  const crosses = { x: broken.map((at) => steps[at]), y: broken.map(() => 0.97), yaxis: "y2", mode: "markers+text" };
+  Object.assign(crosses, { text: broken.map((_, at) => (at ? "" : "NaN, ∞")), textposition: "bottom center", textfont: { size: 10 } });
   return [line, { ...crosses, name, marker: { symbol: "x", size: 6, color: ink(run) }, hovertemplate: "NaN or infinite" }];
 }
 const BREAKS = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
@@ -87,7 +97,7 @@ function drawTraining() {
       run.rates.flatMap((rate, at) =>
         curve(run.index, rate.steps, rate.values, {
           name: plain(`${run.name} ${rate.name}`),
-          line: { ...runLine(run.index, 1.4), dash: DASHES[at % DASHES.length] },
+          line: { ...runLine(run.index, 1.2), dash: DASHES[at % DASHES.length] },
         }),
       ),
     );

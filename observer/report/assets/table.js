@@ -18,7 +18,9 @@ function outline(row) {
   const shown = [...new Set([0, row.run])].map((run) => [run, sharesAt(state.stop, row.group, run)]).filter(([, shares]) => shares);
   const merged = shown.map(([run, shares]) => [run, mergeBins(shares, row.own.count)]);
   const peak = Math.max(...merged.flatMap(([, shares]) => shares)) || 1;
-  for (const [run, shares] of merged) {
+  const visible = count(merged[0]?.[1].length ?? 0).filter((bin) => merged.some(([, shares]) => shares[bin] > peak / 40));
+  for (const [run, all] of merged) {
+    const shares = all.slice(Math.max(visible[0] - 1, 0), visible.at(-1) + 2);
     const width = 128 / shares.length;
     const steps = shares.map((share, bin) => `V${(20 - (19 * share) / peak).toFixed(1)}H${(bin + 1) * width}`);
     picture.append(svg("path", { d: `M0,20${steps.join("")}V20Z`, style: `fill: ${runColour(run)}; opacity: 0.62` }));
@@ -41,7 +43,8 @@ function tableColumns() {
   if (runs.length === 1) {
     if (!sketched[0]) return () => [...columns, figure("Norm", "norm")];
     const zeros = { label: "Zeros", value: (row) => row.own.zeros, cell: (row) => percent(row.own.zeros) };
-    return (rows) => [...columns, shape, figure("Norm", "norm"), figure("RMS", "rms"), figure(state.signal.frames.unsigned ? "Mean magnitude" : "Mean", "mean"), zeros, ...ifBroken(rows)];
+    const mean = state.signal.frames.unsigned ? [] : [figure("Mean", "mean")];
+    return (rows) => [...columns, shape, figure("Norm", "norm"), figure("RMS", "rms"), ...mean, zeros, ...ifBroken(rows)];
   }
   if (runs.length > 2) {
     const cell = (row) => element("span", { title: runs[row.run].name }, swatch(runColour(row.run)), shorten(runs[row.run].name, 18));
@@ -126,14 +129,15 @@ function drawTable() {
     return head;
   });
   $("ranking").tHead.replaceChildren(element("tr", {}, ...heads));
-  tableRows = rows.map((row) => () => {
+  const make = (row) => {
     const cells = columns.map((column) => element("td", { className: column.text ? "text" : "" }, column.cell(row)));
     const line = element("tr", { className: row.group === state.group ? "picked" : "" }, ...cells);
     line.dataset.row = row.group;
     return line;
-  });
+  };
+  tableRows = rows.map((row) => ({ group: row.group, make: () => make(row) }));
   const body = $("ranking").tBodies[0];
-  body.replaceChildren(...tableRows.slice(0, Math.max(PAGE, body.rows.length)).map((make) => make()));
+  body.replaceChildren(...tableRows.slice(0, Math.max(PAGE, body.rows.length)).map((row) => row.make()));
 
   $("table-title").textContent = runs.length > 1 ? "What differs most" : "Layers";
   $("table-note").textContent = `${state.signal.title} at step ${frames.steps[state.stop]}`;
@@ -150,9 +154,22 @@ function drawTable() {
 function extendTable() {
   const [holder, body] = [$("ranking").parentNode, $("ranking").tBodies[0]];
   if (holder.scrollTop + 2 * holder.clientHeight < holder.scrollHeight) return;
-  body.append(...tableRows.slice(body.rows.length, body.rows.length + PAGE).map((make) => make()));
+  body.append(...tableRows.slice(body.rows.length, body.rows.length + PAGE).map((row) => row.make()));
+}
+
+/** Bring the picked layer's row into the table's window, without scrolling the page. */
+function scrollTable() {
+  const [holder, body] = [$("ranking").parentNode, $("ranking").tBodies[0]];
+  const at = tableRows.findIndex((row) => row.group === state.group);
+  if (at < 0) return;
+  body.append(...tableRows.slice(body.rows.length, at + 10).map((row) => row.make()));
+  const lines = [...body.rows].filter((line) => Number(line.dataset.row) === state.group);
+  const head = $("ranking").tHead.offsetHeight;
+  const inView = (line) => line.offsetTop - head >= holder.scrollTop - 20 && line.offsetTop <= holder.scrollTop + holder.clientHeight - 8;
+  if (!lines.some(inView)) holder.scrollTop = lines[0].offsetTop - head - 2 * lines[0].offsetHeight;
 }
 
 function markTable() {
+  scrollTable();
   for (const line of $("ranking").tBodies[0].rows) line.classList.toggle("picked", Number(line.dataset.row) === state.group);
 }
