@@ -14,7 +14,7 @@ from observer.summary import Floats
 
 STANDS_OUT = 3.0  # a rise this many times the others' belongs to one block, and not to the model
 MAD_TO_DEVIATION = 1.4826
-LOSS_LAG = 4  # steps over which a loss spike may build up
+BUILD_UP = 4  # steps over which a spike may build up
 
 
 def _worst(rise: Floats, affected: Mask) -> int | None:
@@ -89,6 +89,7 @@ def _blow_up(frame: Frame) -> Iterator[Finding]:
     streak, large = Streak(frame.memory, "blow up"), Streak(frame.memory, "large update")
     large.advance(frame.step, outgrown := (ratio >= 1) & (frame.update >= 1))
     found = streak.advance(frame.step, outgrown & (growth >= 2) & (frame.weight >= 1)) >= 2
+    found |= (large.count >= 2) & (growth >= 100)
     if found.any() and frame.is_new_episode("runaway"):
         affected = large.count >= 1
         earliest = large.since == (since := large.start(affected))
@@ -135,13 +136,14 @@ def spikes(frame: Frame) -> Iterator[Finding]:
     blocks = History(memory, "gradient")
     totals, losses = History(memory, "total", per_block=False), History(memory, "loss", per_block=False)
     total = frame.total("gradient")
-    # A block's first gradient, as after unfreezing, adds to the total without being a spike.
     if (spike := _spike(frame, totals, total, limits.spike_factor)) is not None:
         median, past = spike
         # Leaving a plateau raises the gradient too, but gradually and not as far.
         sudden = total >= STANDS_OUT * past.max() and total >= 2 * totals.usual[0]
-        if sudden or total >= limits.spike_factor**2 * totals.usual[0]:
+        sudden = sudden and total >= limits.spike_factor * np.median(past[-BUILD_UP - 1 :])
+        if sudden or total >= limits.spike_factor**3 * totals.usual[0]:
             worst, affected, clause = _carrier(frame, blocks, limits.spike_factor / 2)
+            # A block's first gradient, as after unfreezing, adds to the total without any block's having risen.
             if (clause or not frame.layout.blocks or affected.all()) and frame.is_new_episode("gradient_spike"):
                 message = (
                     f"The gradient norm jumped to {total:.3g}, {times(total / median)} its recent median{clause}. "
@@ -151,7 +153,7 @@ def spikes(frame: Frame) -> Iterator[Finding]:
     if frame.loss is not None:
         if math.isfinite(loss := frame.loss) and (spike := _spike(frame, losses, loss, limits.loss_factor)) is not None:
             median, past = spike
-            clear = loss - median >= STANDS_OUT * (past[: -min(LOSS_LAG, len(past) - 1)].max() - median)
+            clear = loss - median >= STANDS_OUT * (past[: -min(BUILD_UP, len(past) - 1)].max() - median)
             positive = len(past) == np.count_nonzero(~np.isnan(losses.steps))
             if clear and positive and loss >= losses.usual[0] / 2 and frame.is_new_episode("loss_spike"):
                 worst, affected, clause = _carrier(frame, blocks, STANDS_OUT)

@@ -25,10 +25,12 @@ class Progress:
         # The weight norm also shows changes made outside the optimizer's step.
         anchor, previous = memory.array("anchor weight"), memory.array("previous weight")
         drifted = np.abs(weight - anchor) > NORM_ERROR * anchor
-        np.copyto(anchor, weight, where=drifted | np.isnan(anchor))
         self.moves = drifted | (frame.update > 0)
-        self.same_norm = np.abs(weight - previous) <= 1e-13 * previous
+        # Snapshots and other steps read the norm in their own ways, so either of two earlier values may match.
+        self.same_norm = np.minimum(np.abs(weight - previous), np.abs(weight - anchor)) <= 1e-13 * previous
         previous[:] = weight
+        np.copyto(anchor, weight, where=drifted | np.isnan(anchor))
+        np.copyto(anchor, np.nan, where=frame.update > 0)  # the next norm will differ, for a reason already counted
         first_move = memory.stamps("first move")
         np.fmin(first_move, frame.step, out=first_move, where=self.moves)
         self.never_moved = np.isnan(first_move)

@@ -23,7 +23,8 @@ def not_optimized(frame: Frame, progress: Progress) -> Iterator[Finding]:
     """An optimizer that the Observer was not given may hold a block, so a block that moves is let be."""
     layout = frame.layout
     candidates = layout.unoptimized & (layout.optimized | progress.never_moved)
-    streak = Streak(frame.memory, "not_optimized")
+    streak, outside = Streak(frame.memory, "not_optimized"), Streak(frame.memory, "outside")
+    outside.advance(frame.step, candidates)
     evident = candidates & (frame.gradient > 0) & (layout.optimized | progress.same_norm)
     found = frame.untold("not_optimized", streak.advance(frame.step, evident, candidates) >= frame.limits.patience / 2)
     if found.any():
@@ -35,7 +36,7 @@ def not_optimized(frame: Frame, progress: Progress) -> Iterator[Finding]:
             f"{and_others(found)}. Build the optimizer after the last change to the model, or freeze what should "
             "not train with requires_grad_(False)."
         )
-        yield frame.finding("not_optimized", worst, found, message, streak.start(found))
+        yield frame.finding("not_optimized", worst, found, message, outside.start(found))
 
 
 def idle(frame: Frame, progress: Progress) -> Iterator[Finding]:
