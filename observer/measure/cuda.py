@@ -32,7 +32,7 @@ cells = portable.cells
 class _Launch:
     """Neighbouring rows of the table, all of one dtype."""
 
-    kind: Any
+    kind: int
     first_row: int
     rows: int
     first_piece: int
@@ -60,7 +60,7 @@ class _Plan:
                 after = min(row + most_rows, end)
                 first, last = self.starts[[row, after]].tolist()
                 self.table[row:after, 3] -= first
-                self.launches.append(_Launch(KINDS[dtype], row, after - row, first, last - first))
+                self.launches.append(_Launch(KINDS[dtype].value, row, after - row, first, last - first))
 
 
 def _launching_on(device: torch.device) -> AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -55,7 +55,11 @@ class _Parcel:
     def send(self) -> None:
         """Queue the copy on the stream that makes the results, so that it follows them whichever is current."""
         stream, done = self.stream, 0
-        with nullcontext() if stream is None else torch.cuda.stream(stream):
+        with ExitStack() as stack:
+            if stream is not None:
+                # The device first: leaving a stream selects the former device, and would start a context there.
+                stack.enter_context(torch.cuda.device(stream.device))
+                stack.enter_context(torch.cuda.stream(stream))
             host = torch.empty(self.size, dtype=torch.uint8, device="cpu") if stream is None else _pinned(self.size)
             for batch in self.batches:
                 parts = [part.reshape(-1).view(torch.uint8) for part in batch]
@@ -76,6 +80,8 @@ class Transfer:
     def __init__(self) -> None:
         self._open: dict[tuple[torch.device, torch.cuda.Stream | None], _Parcel] = {}
         self._sent: list[_Parcel] = []
+        # What others keep for each transfer. Results refer to their transfer, so a weak table would never empty.
+        self.riders: dict[object, Any] = {}
 
     def _parcel(self, device: torch.device) -> _Parcel:
         stream = _stream_of(device)

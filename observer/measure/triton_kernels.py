@@ -26,9 +26,10 @@ PARTIALS = tl.constexpr(9)  # of a piece: count, zeros, nans, infs, min, max, or
 RESULTS = tl.constexpr(9)  # of a tensor: zeros, nans, infs, min, max, mean, deviations, start and end of its sketch
 
 SLOTS, SLOT_BITS, SHIFT = tl.constexpr(sketches.SLOTS), tl.constexpr(sketches.SLOT_BITS), tl.constexpr(BUCKET_SHIFT)
-WINDOW = tl.constexpr(32 * PER_OCTAVE)  # buckets of each sign that a program counts in shared memory
-HEADROOM = tl.constexpr(2 * PER_OCTAVE)  # left above the largest value when the window moves
-SLACK = tl.constexpr(10 * PER_OCTAVE)  # unused at the window's top before it moves down
+# Buckets of each sign that a program counts by itself. In Triton 3.7, each value of a histogram costs by its bins.
+WINDOW = tl.constexpr(16 * PER_OCTAVE)
+HEADROOM = tl.constexpr(PER_OCTAVE)  # left above the largest value when the window moves
+SLACK = tl.constexpr(5 * PER_OCTAVE)  # unused at the window's top before it moves down
 STRETCH = tl.constexpr(4096)  # slots that are packed at a time
 INFINITY = tl.constexpr(0x7F800000)
 
