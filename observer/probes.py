@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -21,8 +21,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from observer.groups.tree import Tree
-from observer.measure.meter import Meter, as_tensors, holds_data
+from observer.groups.tree import FSDP1, Tree, is_a
+from observer.measure.meter import Tensors, as_tensors, holds_data
+from observer.measure.shards import meter_for
 from observer.measure.transfer import Transfer
 from observer.signals.dataset import kept_rng
 from observer.signals.functions import check_norm_type, total_norm
@@ -32,6 +33,7 @@ from observer.trouble import SetupError, Trouble
 
 VANISHING = 1e-7  # a mean norm under this
 EXPLODING = 100.0  # a largest norm over this
+_FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
 
 Device = torch.device | str | int | None
 
@@ -103,7 +105,7 @@ def grad_norm(parameters: torch.Tensor | Iterable[torch.Tensor], norm_type: floa
     if isinstance(parameters, nn.Module):
         parameters = parameters.parameters()
     distinct = {id(each): each for each in as_tensors(parameters) if each is not None}
-    return total_norm([each.grad for each in distinct.values()], p)
+    return total_norm([each.grad for each in distinct.values()], p, parameters=list(distinct.values()))
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,7 @@ class ParameterNorm:
                 tensor = getattr(module, attr, None)
             # Recurrent layers keep a flag in `bias`, which is no more a tensor than None is.
             if isinstance(tensor, torch.Tensor) and holds_data(tensor):
-                (norm,) = _norms([tensor])
+                norm = _norms([tensor], [tensor])[0] or 0.0
                 norms[attr] = norm / math.sqrt(max(tensor.numel(), 1)) if self._normalize else norm
         own = self._recorded.setdefault(name, {})
         for attr, norm in norms.items():
@@ -252,13 +254,20 @@ def _named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
                 yield name, parameter
 
 
-def _norms(tensors: Sequence[torch.Tensor]) -> list[float]:
-    return [float(norm) for norm in Meter(Trouble(strict=True)).norms(tensors, Transfer())().values]
+def _norms(tensors: Tensors, parameters: Tensors) -> list[float | None]:
+    """The norm of each whole tensor, sharded or not; None for one that no rank has."""
+    measured = meter_for(parameters, Trouble(strict=True)).norms(tensors, Transfer())()
+    return [float(norm) if size >= 0 else None for norm, size in zip(measured.values, measured.sizes, strict=True)]
 
 
 @contextmanager
 def _ready(model: nn.Module, others: list[nn.Module]) -> Iterator[nn.Module]:
     """The model, set up for a pass. A lazy one would stay initialised, so a copy stands in for it."""
+    if any(is_a(module, kind) for module in model.modules() for kind in (FSDP1, _FSDP2)):
+        raise SetupError(
+            "A probe cannot leave an FSDP model as it found it. Probe the model before sharding it, or call "
+            "Observer(model).get_gradient_norm('block') after your own backward pass."
+        )
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         with torch.inference_mode(False):
             # deepcopy knows lazy parameters, but not lazy buffers.
@@ -277,7 +286,7 @@ def _probe(model: nn.Module, loss_of: Callable[[nn.Module], Any], others: list[n
             raise ValueError(f"The loss must be a tensor of one value, and has {found}.")
         trainable = {name: each for name, each in _named_parameters(model) if each.requires_grad}
         gradients = gradients_of(loss, list(trainable.values()), others)
-    found_by_name = {name: each for name, each in zip(trainable, gradients, strict=True) if each is not None}
-    if not found_by_name:
+    norms = zip(trainable, _norms(gradients, list(trainable.values())), strict=True)
+    if not (by_name := {name: norm for name, norm in norms if norm is not None}):
         raise ValueError("The loss depends on no trainable parameter: they are frozen, or the output is detached.")
-    return dict(zip(found_by_name, _norms(list(found_by_name.values())), strict=True))
+    return by_name

@@ -1,8 +1,12 @@
 import copy
 import math
+import os
 import random
+import subprocess
+import sys
 from collections import OrderedDict
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -427,3 +431,17 @@ def test_parameter_norm_does_not_advance_a_spectral_norm():
     before, expected = state(layer), norm64(copy.deepcopy(layer).weight)
     monitor.process_module("fc", layer)
     assert state(layer) == before and monitor.value["fc"]["weight"] == pytest.approx([expected], rel=1e-6)
+
+
+def test_on_two_ranks(tmp_path):
+    command = [sys.executable, str(Path(__file__).with_name("probe_ranks.py")), str(tmp_path / "store")]
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(180) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
