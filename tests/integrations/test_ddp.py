@@ -1,4 +1,4 @@
-"""Lightning's and the Trainer's DDP on two gloo ranks, against one process with the whole batch."""
+"""Lightning's DDP and FSDP2, and the Trainer's DDP, on two gloo ranks, against one process with the whole batch."""
 
 import json
 import os
@@ -45,9 +45,9 @@ def run_two_ranks(folder):
 def test_two_ranks_record_what_one_process_does(tmp_path):
     found, other = run_two_ranks(tmp_path)
     assert found == other
-    for name, accumulate in (("automatic", 2), ("manual", 1)):
+    for name, accumulate in (("automatic", 2), ("manual", 1), ("sharded", 1)):
         _, seen = by_hand.train(by_hand.sgd, accumulate=accumulate, clip=0.5)
-        by_hand.assert_same(load(name), seen, prefix="net.", loss=False)
+        by_hand.assert_same(load(name), seen, prefix="net.", loss=name == "sharded")
         assert found[name] == pytest.approx(np.mean(list(seen["gradient", TOTAL].values())), rel=1e-6)
     _, seen = by_hand.train(transformers_parts.adamw, epochs=2, accumulate=2, clip=0.5)
     by_hand.assert_same(run := load("trainer"), seen, loss=False)

@@ -116,6 +116,26 @@ def test_a_backward_pass_that_lightning_did_not_run_is_labelled():
     assert run.series("gradient", "norm")[0] == pytest.approx(0.5, rel=1e-5)
 
 
+def test_an_early_reading_is_not_taken_for_a_later_unseen_pass():
+    module, passes = TakingTurns(), iter(range(100))
+    own = module.manual_backward
+    module.manual_backward = lambda loss: loss.backward() if next(passes) % 2 else own(loss)
+    with pytest.warns(ObserverWarning, match="manual_backward"):
+        run = fit(module)
+    assert run.after_clipping
+    assert run.series("gradient", "norm", "net.second")[0] == pytest.approx(0.1, rel=1e-5)
+
+
+def test_a_step_with_fewer_passes_than_any_before_is_labelled_once():
+    class Shrinking(Manual):
+        def on_train_epoch_start(self):
+            self.accumulate = 3 - self.current_epoch
+
+    with pytest.warns(ObserverWarning, match="possibly clipped"):
+        run = fit(Shrinking(), max_epochs=2)
+    assert run.scalar("after_clipping") == {2: 0, 5: 0, 7: 1, 9: 0, 11: 0}
+
+
 def test_steps_that_bypass_lightning_are_reported():
     module = Manual()
     module.optimizers = lambda: module.trainer.optimizers[0]

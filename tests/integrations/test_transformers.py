@@ -6,7 +6,7 @@ import torch
 import wandb
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
 
-from observer import ObserverWarning, load
+from observer import ObserverWarning, TensorBoardSink, load
 from observer.integrations import transformers as integration
 from observer.integrations.transformers import ObserverCallback
 from tests.integrations import by_hand
@@ -114,6 +114,19 @@ def test_it_follows_the_trainers_axis_in_wandb(wandb_run):
     }
     assert (list(ours), list(theirs)) == (list(range(1, 13)), [3, 6, 9, 12])
     assert {step: ours[step] for step in theirs} == pytest.approx(theirs, rel=1e-6)
+
+
+def test_sinks_share_the_trainers_axis():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    training, _ = train({"sinks": [TensorBoardSink("board")]})
+    found = {each.step - 1: each.value for each in EventAccumulator("board").Reload().Scalars("recorder/loss")}
+    assert found == pytest.approx(logged(training, "loss"), rel=1e-6)
+
+
+def test_a_compiled_model_keeps_its_names():
+    _, run = train(torch_compile=True, torch_compile_backend="eager", torch_compile_mode="default")
+    assert_same(run, by_hand.train(adamw, epochs=2, clip=0.5)[1])
 
 
 def test_with_report_to_none_the_users_own_steps_are_kept(wandb_run):

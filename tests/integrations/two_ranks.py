@@ -1,4 +1,4 @@
-"""One of two DDP ranks: `python -m tests.integrations.two_ranks`. Each has half of every batch of `by_hand`."""
+"""One of two ranks: `python -m tests.integrations.two_ranks`. Each has half of every batch of `by_hand`."""
 
 import json
 import os
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 
 from observer.integrations import lightning, transformers
 from tests.integrations import by_hand, lightning_parts, transformers_parts
@@ -14,10 +15,18 @@ from tests.integrations import by_hand, lightning_parts, transformers_parts
 RANK = int(os.environ["RANK"])
 
 
+class Sharded(lightning_parts.Manual):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
 def fit(name, module, **options):
     callback = lightning.ObserverCallback(strict=True, every=2, activations=True, directory=name)
     monitor = lightning.GradNormMonitor(logging_interval="epoch")
     strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), process_group_backend="gloo")
+    if isinstance(module, Sharded):
+        strategy = ModelParallelStrategy(2, 1, process_group_backend="gloo")
+        strategy.cluster_environment = TorchElasticEnvironment()
     options |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
     trainer = lightning_parts.trainer(callback, monitor, **options)
     trainer.fit(module, torch.utils.data.DataLoader(by_hand.rows()[RANK::2], 2))
@@ -44,6 +53,7 @@ if __name__ == "__main__":
     found = {
         "automatic": fit("automatic", lightning_parts.Automatic(), accumulate_grad_batches=2, gradient_clip_val=0.5),
         "manual": fit("manual", lightning_parts.Manual()),
+        "sharded": fit("sharded", Sharded()),
     }
     train(resume=None)
     found["trainer"] = train(resume="out/checkpoint-3")

@@ -109,7 +109,8 @@ class TurnCallback(Callback, Generic[T]):
             self._trainable[optimizer] = _trainable(optimizer)
         # Clipping works in place. Other tensors come from a backward pass that Lightning did not run.
         seen, gradient = self._seen.get(optimizer), _first_gradient(optimizer)
-        early = self._early if gradient is not None and seen is not None and seen() is gradient else None
+        # A rank whose shards have no gradient must use its early reading too, or it would start a collective alone.
+        early = self._early if gradient is None or (seen is not None and seen() is gradient) else None
         unseen = early is None and gradient is not None and not pl_module.automatic_optimization
         with self._untoggled():
             self._take_turn(trainer, Turn(optimizer, early, unseen))
