@@ -48,7 +48,7 @@ def diagnose(context: click.Context, source: str, as_json: bool) -> None:
     from observer.runs import diagnosis
 
     run = terminal.read(source)
-    if not run.groups:  # "nothing found" would pass for a clean bill of health
+    if not run.signals:  # "nothing found" would pass for a clean bill of health
         cause = run.problems[0] if run.problems else "It is empty, or has not written a step yet."
         raise ValueError(f"{run.name} has no norms or histograms to diagnose. {cause}")
     with terminal.busy(f"Diagnosing {run.name}"):

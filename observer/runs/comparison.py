@@ -79,7 +79,7 @@ class RunComparison:
         self._differences: dict[tuple[str, tuple[int, ...]], list[Difference]] = {}
         self._divergences: dict[float, tuple[bool, Divergence | None]] = {}
         for name, run in zip(self.names, runs, strict=True):
-            if not run.groups:
+            if not run.signals:
                 cause = run.problems[0] if run.problems else "It is empty, or has not written a step yet."
                 raise RunError(f"{name} has no norms or histograms to compare. {cause}")
             if set(run.groups).isdisjoint(runs[0].groups):
@@ -198,6 +198,8 @@ class RunComparison:
                 notes.append(f"{name} is approximate: its distributions were rebuilt from W&B histograms.")
             if signal == "gradient" and run.after_clipping:
                 notes.append(f"The gradients of {name} were read after clipping, if it clips them.")
+            if signal.startswith("activation") and run.is_labelled("activations_of_rank0"):
+                notes.append(f"The activations of {name} are those of rank 0 alone.")
             if not run.finished:
                 notes.append(f"{name} is still running, or did not end in order. It reaches step {run.steps[-1]}.")
             notes += [f"{name}: {problem}" for problem in run.problems]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from observer.records import TOTAL, Figures
+from observer.records import LATE_CALL_AXIS, TOTAL, Figures
 from observer.runs import keys
 from observer.runs.bins import Bins, merge_outlines, parse_bins
 from observer.runs.keys import FRAMEWORK_AXES, HISTOGRAM, USER_SCALARS, Key, Origin
@@ -135,7 +135,9 @@ class History:
 
     def _user_scalars(self, known: Iterable[str]) -> dict[str, dict[int, float]]:
         """The user's own loss and learning rate, from the rows that also have our main step key."""
-        axis = max(self._used, key=self._used.__getitem__, default="_step")
+        # The late axis shares a row with the user's log of the next step.
+        axes = (axis for axis, _ in self._used.most_common() if not axis.endswith(LATE_CALL_AXIS))
+        axis = next(axes, "_step")
         scalars = {}
         for name in sorted(USER_SCALARS.keys() - known):
             rows = next((self._users[key] for key in USER_SCALARS[name] if key in self._users), [])
@@ -150,8 +152,9 @@ class History:
             series[each.signal, each.statistic].setdefault(each.group, {}).update(self._numbers[key])
         scalars = series[SCALAR, ""]
         scalars |= self._user_scalars(scalars)
-        clipped = (self._numbers.get(key) or self._bins[key] for key, each in meanings.items() if each.after_clipping)
-        scalars["after_clipping"] = {step: 1.0 for steps in clipped for step in steps}
+        for key, each in meanings.items():
+            if each.label:
+                scalars.setdefault(each.label, {}).update(dict.fromkeys(self._numbers.get(key) or self._bins[key], 1.0))
         figures = {key: rows for key, by_group in series.items() if (rows := _rows(_by_step(by_group)))}
 
         summaries: dict[str, dict[int, SummaryReader]] = {}

@@ -41,7 +41,7 @@ class Key:
     signal: str
     statistic: str
     group: str  # for wandb.watch, a parameter's name
-    after_clipping: bool = False
+    label: str | None = None  # one of `records.LABELS`
 
     @property
     def axis(self) -> str | None:
@@ -52,13 +52,14 @@ class Key:
 
 
 _SIGNALS = {"gradients": "gradient", "weights": "weight", "parameters": "weight"}
+_LABELS = {"clipped_": "after_clipping", "rank0_": "activations_of_rank0"}
 _WATCH = re.compile(r"(gradients|parameters)/(.+)", re.S)
 _SCALAR = re.compile(r"([^/]+/)?recorder/(.+)", re.S)
 _STATISTIC = re.compile(r"(.*?)(?:statistics/)?\b(weight|gradient)/(.+)/(mean|std|median)", re.S)
 _CALL = re.compile(r"(|[^/]+/)observer/([^/]+)/(.+)", re.S)
 _CHART = re.compile(
-    r"(|.+?/)(clipped_)?(activation_gradient|gradient|weight|update|activation)"
-    r"_(clipped_norm|norm|ratio|rms|dead|histogram)/(.+)",
+    r"(|.+?/)(clipped_|rank0_)?(activation_gradient|gradient|weight|update|activation)"
+    r"_(clipped_norm|norm|ratio|rms|dead|histogram)/(?:\d{3} )?(.+)",  # the groups of a large model are numbered
     re.S,
 )
 _DISTRIBUTION = re.compile(r"(|.+?/)(gradients|weights|histogram)/(.+)", re.S)
@@ -76,14 +77,15 @@ def parse_key(key: str) -> Key | None:
     if match := _WATCH.fullmatch(key):
         return Key(Origin.WATCH, "", _SIGNALS[match[1]], HISTOGRAM, match[2])
     if match := _SCALAR.fullmatch(key):
-        return Key(Origin.RECORDER, match[1] or "", SCALAR, "", match[2])
+        name, label = ("loss", "loss_of_rank0") if match[2] == "rank0_loss" else (match[2], None)
+        return Key(Origin.RECORDER, match[1] or "", SCALAR, "", name, label)
     if match := _CALL.fullmatch(key):
         owner, name, group = match.groups()
         if name in ("gradient_norm", "weight_norm"):
             return Key(Origin.CALL, owner, name.removesuffix("_norm"), "norm", group)
         return Key(Origin.CALL, owner, _SIGNALS.get(name, name), HISTOGRAM, group)
     if match := _CHART.fullmatch(key):
-        return Key(Origin.RECORDER, match[1], match[3], match[4], match[5], after_clipping=bool(match[2]))
+        return Key(Origin.RECORDER, match[1], match[3], match[4], match[5], _LABELS.get(match[2]))
     if match := _STATISTIC.fullmatch(key):
         return Key(Origin.CALL, match[1], match[2], match[4], match[3])
     if match := _DISTRIBUTION.fullmatch(key):

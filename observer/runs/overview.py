@@ -59,6 +59,7 @@ def facts(run: Run) -> dict[str, str]:
     if "loss" in run.scalars:
         losses = list(run.scalar("loss").values())
         found["Loss"] = f"{number(losses[0])} at first, {number(losses[-1])} at last"
+        found["Loss"] += "; of rank 0 alone" * run.is_labelled("loss_of_rank0")
     found["Groups"] = f"{len(run.groups):,}"
     counts = {signal: len(run.summary_steps(signal)) for signal in run.signals}
     found["Snapshots"] = ", ".join(f"{signal} {count:,}" for signal, count in counts.items() if count) or "none"
@@ -66,6 +67,8 @@ def facts(run: Run) -> dict[str, str]:
         found["Snapshots"] += "; approximate, rebuilt from W&B histograms"
     if run.after_clipping:
         found["Gradients"] = "read after clipping"
+    if run.is_labelled("activations_of_rank0"):
+        found["Activations"] = "of rank 0 alone"
     return found
 
 

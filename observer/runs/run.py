@@ -120,7 +120,11 @@ class Run:
     @property
     def after_clipping(self) -> bool:
         """Whether any gradient was read at a stage where it may already have been clipped."""
-        return "after_clipping" in self.scalars and any(self.scalar("after_clipping").values())
+        return self.is_labelled("after_clipping")
+
+    def is_labelled(self, label: str) -> bool:
+        """Whether one of `records.LABELS` is set at any step."""
+        return label in self.scalars and any(self.scalar(label).values())
 
     def scalar(self, name: str) -> dict[int, float]:
         """A figure of the whole run, such as "loss" or "lr/0", by step."""

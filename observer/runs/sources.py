@@ -40,7 +40,7 @@ def read_source(source: Source, progress: Progress) -> Run:
     if isinstance(source, Run):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise RunError(f"A run is named by a path, entity/project/run_id or a URL, not by a {type(source).__name__}.")
+        raise RunError(f"A run is named by a path, entity/project/run_id or a URL, and got {source!r:.40}.")
     text = os.fsdecode(source)
     if not text.strip():
         raise RunError("The name of the run is empty. Give a path, entity/project/run_id or a URL.")
@@ -114,7 +114,7 @@ def _read_run_folder(folder: Path, progress: Progress) -> Run:
     if records := _records_in(folder):
         directory = _only(records, folder, "records")
         record = read_record(directory, _name_of_record(directory.resolve()), progress)
-        if record.groups:
+        if record.signals:
             return record
     (file,) = _wandb_files(folder)
     if record is not None and not file.stat().st_size:

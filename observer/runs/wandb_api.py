@@ -138,13 +138,20 @@ def _fetch_history(remote: Any, address: Address, progress: Progress) -> Run:
     return history.to_run(remote.name or remote.id, problems, finished=remote.state == "finished")
 
 
+def _status(error: BaseException | None) -> int:
+    """The HTTP status behind an error of the client; 0 if it does not tell."""
+    if error is None:
+        return 0
+    return getattr(getattr(error, "response", None), "http_status", 0) or _status(error.__cause__)
+
+
 def _cause(error: Exception) -> str:
     text = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
     if "Could not find run" in text:
         return "there is no such run, or your account may not see it."
-    if re.search(r"\b429\b|rate limit", text, re.I):
+    if _status(error) == 429 or re.search(r"\b429\b|rate limit", text, re.I):
         return f"W&B is limiting requests; try again in a minute ({text})."
-    if re.search(r"\b40[13]\b|permission", text, re.I):
+    if _status(error) in (401, 403) or re.search(r"\b40[13]\b|permission", text, re.I):
         return f"permission was denied; check `wandb login` ({text})."
     return f"{text}."
 
@@ -156,7 +163,7 @@ def fetch_run(address: Address, progress: Progress) -> Run:
     try:
         remote = wandb.Api().run(address.path)
         record = _fetch_record(remote, address, progress)
-        if record is not None and record.groups:
+        if record is not None and record.signals:
             return record
         run = _fetch_history(remote, address, progress)
     except RunError:

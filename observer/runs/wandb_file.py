@@ -110,8 +110,8 @@ def _check(path: Path, header: bytes, size: int) -> None:
         raise RunError(f"{path} is empty. If the run has just begun, W&B has not written to it yet.")
     if not header.startswith(MAGIC[: len(header)]):
         raise RunError(f"{path} is not a W&B run file, and no record's directory.")
-    if header[len(MAGIC) :] not in (b"", b"\0"):
-        raise RunError(f"{path} is in version {header[-1]} of W&B's format, and only version 0 can be read.")
+    if header[len(MAGIC) :] not in (b"", b"\0", b"\1"):  # version 1 has typed values only
+        raise RunError(f"{path} is in version {header[-1]} of W&B's format, and only 0 and 1 can be read.")
     if size > MAX_FILE_BYTES:
         raise RunError(f"{path} has {size / 2**30:.1f} GiB, and the limit is {MAX_FILE_BYTES >> 30} GiB.")
 
@@ -129,6 +129,8 @@ def read_wandb_file(path: Path, name: str, progress: Progress) -> Run:
             try:
                 record = Record.FromString(payload)
                 row = _row(record.history, history) if record.HasField("history") else None
+            except RunError:
+                raise
             except (DecodeError, ValueError, RecursionError):
                 damage.places += 1
                 continue

@@ -1,0 +1,27 @@
+import json
+
+from click.testing import CliRunner
+
+from observer.cli import main
+
+
+def observer(*arguments, code=0):
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def strict_json(*arguments, code=0):
+    return json.loads(observer(*arguments, "--json", code=code).stdout, parse_constant=_refuse)
+
+
+def fails(*arguments):
+    """The one line of an error."""
+    result = observer(*arguments, code=2)
+    (line,) = result.stderr.splitlines()
+    assert result.stdout == ""
+    return line
