@@ -96,7 +96,7 @@ def dead_units(frame: Frame) -> Iterator[Finding]:
     found &= ~(units < FEWEST_UNITS) & ~(frame.get("activation", "count") / units < frame.limits.dead_min_inputs)
     # A block that starts at zero has a zero output, and one that no gradient reaches cannot be judged.
     found &= (frame.get("activation", "rms") > 0) & ((frame.gradient != 0) | (dead == 1))
-    if (outputs := np.flatnonzero(~np.isnan(dead))).size > 1:
+    if (outputs := np.flatnonzero(~np.isnan(dead))).size > 1 and frame.has_total("activation", "rms"):
         found[outputs[-1]] = False  # the loss may use only some of the last block's outputs
     if (new := frame.untold("dead_units", found)).any():
         worst = highest(dead, new)

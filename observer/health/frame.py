@@ -32,6 +32,10 @@ class Frame:
     def has(self, signal: str, statistic: str) -> bool:
         return (signal, statistic) in self._figures
 
+    def has_total(self, signal: str, statistic: str) -> bool:
+        """Whether a figure is there for the whole model, as it is not with `target_modules`."""
+        return self.has(signal, statistic) and TOTAL in self._figures[signal, statistic].groups
+
     def get(self, signal: str, statistic: str) -> Floats:
         values = np.full(len(self.layout.names) + 1, np.nan)
         if (figures := self._figures.get((signal, statistic))) is not None:

@@ -50,9 +50,10 @@ class Monitor:
         return [each for each in sorted(found, key=lambda each: each.order) if self._is_wanted(each)]
 
     def finish(self) -> list[Finding]:
-        """At the end of a record: gradients that were finite once and are not in its last step."""
+        """At the end of a record: the first gradients that were not finite, if the run stopped at them."""
         was_sound = not np.isnan(self._memory.stamps("first gradient")).all()
-        return [self._held] if self._held and was_sound and self._is_wanted(self._held) else []
+        is_guarded = self._memory.array("recovered", per_block=False)[0] == 1
+        return [self._held] if self._held and was_sound and not is_guarded and self._is_wanted(self._held) else []
 
     def _is_wanted(self, finding: Finding) -> bool:
         return finding.alert.kind not in self.thresholds.ignore

@@ -19,8 +19,10 @@ def _backward_origin(frame: Frame, broken: Mask) -> tuple[int | None, str]:
         place = int(broken.argmax()) if sound.any() else None
         return place, f"The loss is {frame.loss} and gradients are not finite, so it began in the forward pass"
     if not sound.any():
-        clipped = ", as clipping spreads one NaN to all" if frame.scalars.get("after_clipping") else ""
-        return None, f"No block's gradient is finite{clipped}"
+        if frame.scalars.get("after_clipping"):
+            return None, "No block's gradient is finite, as clipping spreads one NaN to all"
+        late = "" if frame.loss is None else " though the loss is, so it began between the loss and the last block"
+        return None, f"No block's gradient is finite{late}"
     last = frame.layout.last_to_run(broken)
     if broken.sum() == 1:
         return last, "Only this block's gradient is not finite"
@@ -57,6 +59,7 @@ def non_finite(frame: Frame, held: Finding | None) -> tuple[Finding | None, Find
     weights, gradients, updates = frame.broken_weight, frame.broken_gradient, frame.broken_update
     streak = Streak(frame.memory, "non_finite", per_block=False)
     count = streak.advance(frame.step, bool(gradients.any()), not frame.has("gradient", "norm"))[0]
+    guarded = frame.memory.array("recovered", per_block=False)  # 1 once such a step has passed without harm
     if weights.any():
         found = held or _weight_finding(frame, weights, "weight")
     elif gradients.any():
@@ -64,12 +67,17 @@ def non_finite(frame: Frame, held: Finding | None) -> tuple[Finding | None, Find
             return None, None
         found = held or _gradient_finding(frame, gradients)
         applied = frame.total("update") != 0 and "skipped" in frame.scalars and not frame.skipped
+        applied = applied and (frame.has("update", "norm") or guarded[0] != 1)
         if not (applied or count >= frame.limits.idle_steps):
             return None, found
     elif updates.any():
         found = _weight_finding(frame, updates, "update")
+    elif count > 0:
+        return None, held
     else:
-        return None, held if count > 0 else None
+        if held:
+            guarded[0] = 1
+        return None, None
     return found if frame.is_new_episode("non_finite") else None, None
 
 

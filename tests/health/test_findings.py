@@ -207,11 +207,11 @@ def test_rounding_of_a_norm_whose_weights_are_one():
     assert brief(found) == [("stuck_weights", "1")]
 
 
-@pytest.mark.parametrize("functional", [True, False])
-def test_dead_units(functional):
+@pytest.mark.parametrize(("functional", "targets"), [(True, None), (False, None), (True, ["layers.0", "layers.1"])])
+def test_dead_units(functional, targets):
     model = Net(width=64, activation=torch.relu if functional else nn.ReLU(inplace=True))
     model.layers[1].bias.data[:48], model.layers[1].bias.data[48:] = -50.0, 0.5
-    (found,) = train(model, adam(model.parameters()), 12, activations=True, every=5)
+    (found,) = train(model, adam(model.parameters()), 12, activations=True, every=5, target_modules=targets)
     assert (found.kind, found.group, found.affected) == ("dead_units", "layers.1", ("layers.1",))
     assert found.message.startswith("75%")
 

@@ -4,6 +4,7 @@ import io
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from observer import Observer, Thresholds, diagnose
+from observer import Observer, Thresholds, diagnose, load
 from observer.health import RANK_LOCAL, Monitor
 from observer.records import TOTAL, Figures, StepRecord
-from tests.health.loops import BLOCKS, NAMES, Net, backward_times, brief, flattened, record, replay
+from tests.health.loops import BLOCKS, NAMES, Net, backward_times, brief, flattened, record, replay, train
 
 
 def only(block, value, others=1.0):
@@ -191,6 +192,21 @@ def test_nan_in_a_run_of_log_calls(strategy, group, steps):
 
     (found,) = log_calls(model, steps, before, strategy=strategy)
     assert (found.step, found.kind, found.group) == (3, "non_finite", group)
+
+
+@pytest.mark.filterwarnings("ignore::observer.alerting.AlertWarning")
+@pytest.mark.parametrize("faulty", [False, True])
+def test_run_read_from_wandb_history(wandb_run, faulty):
+    model = Net()
+
+    def before(step):
+        model.taps = {1: backward_times(math.nan)} if faulty and step == 45 else {}
+
+    train(model, torch.optim.Adam(model.parameters()), 50, before=before, directory="elsewhere")
+    folder = Path(wandb_run.dir).parent
+    wandb_run.finish()
+    assert not load(folder).blocks
+    assert brief(diagnose(folder)) == [("non_finite", "layers.1")] * faulty
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_steps_that_a_scaler_skips(fused, known):
     model, scaler, scales = Net(), torch.amp.GradScaler("cpu", 2.0**36, growth_interval=4), []
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     with Observer(model, optimizer, scaler=scaler if known else None, activations=True, strict=True) as observer:
-        while len(scales) < 70 or scales[-1] < scales[-2]:
+        while len(scales) < 70 or scales[-1] >= scales[-2]:  # it ends on a skipped step
             with torch.autocast("cpu", torch.float16):
                 loss = model.loss()
             scaler.scale(loss).backward()
