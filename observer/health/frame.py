@@ -69,7 +69,7 @@ class Frame:
             max((self.scalars.get(f"lr/{number}", math.nan) for number in own), default=math.nan)
             for own in self.layout.memberships
         ]
-        return np.array(rates, np.float64)[self.layout.membership]
+        return np.take(np.array(rates, np.float64), self.layout.membership)
 
     def untold(self, kind: str, found: Mask) -> Mask:
         """Those of the blocks that were not yet reported with this kind. They now count as reported."""

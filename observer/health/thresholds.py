@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,6 +11,7 @@ from observer.health.findings import KINDS
 from observer.trouble import SetupError
 
 MAX_WINDOW = 1024
+LARGEST = 1e30  # of a factor; `ignore` is the way to turn a rule off
 _STEPS = ("window", "min_history", "patience", "idle_steps", "rare_steps", "dead_min_inputs")
 _SHARES = ("unchanged_share", "dead_share")
 _FACTORS = ("runaway_factor", "spike_factor", "loss_factor", "vanishing_factor", "exploding_factor", "scale_drop")
@@ -41,15 +42,15 @@ class Thresholds:
     ignore: Collection[str] = ()  # kinds of finding that are never reported
 
     def __post_init__(self) -> None:
-        for names, kind, is_valid, wanted in (
-            (_STEPS, Integral, lambda value: value >= 1, "a whole number from 1 up"),
-            (_SHARES, Real, lambda value: 0 < value <= 1, "a share above 0 and at most 1"),
-            (_FACTORS, Real, lambda value: 1 < value < math.inf, "a finite number above 1"),
-            (_POSITIVE, Real, lambda value: 0 < value < math.inf, "a finite number above 0"),
+        for names, kind, above, up_to, wanted in (
+            (_STEPS, Integral, 0, sys.maxsize, "a whole number from 1 up"),
+            (_SHARES, Real, 0, 1, "a share above 0 and at most 1"),
+            (_FACTORS, Real, 1, LARGEST, f"a number above 1 and at most {LARGEST:g}"),
+            (_POSITIVE, Real, 0, LARGEST, f"a number above 0 and at most {LARGEST:g}"),
         ):
             for name in names:
                 value = getattr(self, name)
-                if isinstance(value, bool) or not isinstance(value, kind) or not is_valid(value):
+                if isinstance(value, bool) or not isinstance(value, kind) or not above < getattr(self, name) <= up_to:
                     raise SetupError(f"The threshold `{name}` must be {wanted}, and is {value!r}.")
         if not 2 * self.min_history <= self.window <= MAX_WINDOW:
             raise SetupError(

@@ -218,6 +218,7 @@ def test_run_read_from_wandb_history(wandb_run, faulty):
         ({"idle_steps": True}, "`idle_steps`"),
         ({"dead_share": 75}, "`dead_share` must be a share"),
         ({"spike_factor": math.nan}, "`spike_factor`"),
+        ({"spike_factor": 1e200}, "at most 1e"),
         ({"eps_ratio": "1"}, "`eps_ratio`"),
         ({"ignore": ["dead"]}, "dead_units"),
         ({"ignore": None}, "no kind of finding"),
