@@ -207,13 +207,14 @@ function drawHeat() {
 
   const marked = marks.filter((mark) => shown.includes(mark.run));
   const isThinned = panels.some(({ grid, edges }) => (!state.span && edges.length <= grid.first.length) || grid.first.some((step, at) => step < grid.last[at]));
+  const zoomOut = element("button", { type: "button", className: "plain", onclick: () => update({ span: null, rowSpan: null }) }, "Zoom out");
   const key = [
     marked.length && [swatch("var(--alarm); border-radius: 50%"), "finding"],
     marked.some((mark) => !mark.cause) && [element("i", { className: "swatch ring" }), "also affected"],
     ...kinds.map(([colour, text], kind) => seen.has(kind) && [swatch(`var(--${colour})`), text]),
     panels.some((each) => each.cells.some((row) => row.some((cell) => cell.kind === Cell.ESTIMATED))) && ["Some values are estimates (≈)."],
     isThinned && ["A column spans several steps and shows the most extreme."],
-    [state.span || state.rowSpan ? "Double-click to zoom out." : "Click a cell for its histograms; drag to zoom."],
+    [state.span || state.rowSpan ? zoomOut : "Click a cell for its histograms; drag to zoom."],
   ];
   $("heat-key").replaceChildren(...key.filter(Boolean).map((parts) => element("span", {}, ...parts)));
 }

@@ -1,0 +1,104 @@
+"""The real wandb-workspaces and W&B client, against a stand-in server on loopback."""
+
+import gzip
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from observer import load
+from observer.report.dashboard import build_dashboard
+from tests.report.runs import LAYERS, make_run
+from tests.support.wandb_log import axes, history
+
+
+@pytest.fixture
+def server():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+            viewer = {"id": "1", "entity": "team", "username": "user", "flags": "{}", "teams": {"edges": []}}
+            reply = {"data": {"viewer": viewer}}
+            if "upsertView" in request["query"] and request["variables"]["projectName"] == "locked":
+                reply = {"errors": [{"message": "permission denied"}]}
+            elif "upsertView" in request["query"]:
+                own.views.append(request["variables"])
+                reply = {"data": {"upsertView": {"view": {"id": "7", "name": request["variables"]["name"]}}}}
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
+        own.views = []
+        threading.Thread(target=own.serve_forever, daemon=True).start()
+        yield own
+        own.shutdown()
+
+
+SAVE = """if True:
+    import sys
+    from observer import load
+    from observer.report.dashboard import build_dashboard
+    print(build_dashboard("team/project", run=load(sys.argv[1]), name="critic")["url"])
+    try:
+        build_dashboard("team/locked")
+    except ValueError as error:
+        print(error)
+"""
+
+
+def test_the_saved_view_charts_what_the_recorder_logs(server, wandb_run, train, tmp_path):
+    directory = train(None, steps=3, activations=True, report=True, observer_name="critic")
+    logged, bound = {key for row in history(wandb_run) for key in row}, axes(wandb_run)
+    address = f"http://127.0.0.1:{server.server_port}"
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
+    environment |= {"WANDB_BASE_URL": address, "WANDB_API_KEY": "0" * 40, "WANDB_ERROR_REPORTING": "false"}
+    environment |= {"HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+    done = subprocess.run([sys.executable, "-c", SAVE, directory], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    url, refusal = done.stdout.splitlines()
+    assert url.startswith(f"{address}/team/project?nw=")
+    assert re.match("W&B did not save the workspace in team/locked: .*permission denied", refusal)
+
+    (view,) = server.views
+    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    charted = set()
+    for panel in (panel["config"] for section in sections for panel in section["panels"]):
+        wanted = {*panel.get("metrics", ()), *panel.get("mediaKeys", ())}
+        found = {key for key in logged if key in wanted or re.search(panel.get("metricRegex", "^$"), key)}
+        assert found, panel
+        assert {bound.get(key) for key in found} == {panel.get("xAxis")}
+        charted |= found
+    assert {key for key in logged if "_norm/" in key and "clipped" not in key} <= charted
+    by_layer = next(section for section in sections if section["name"] == "Weight norm by layer")
+    assert [panel["config"]["chartTitle"] for panel in by_layer["panels"]] == load(directory).groups[1:]
+
+
+@pytest.mark.parametrize("target", ["team/project", " team/project/", "https://wandb.ai/team/project/workspace?nw=1"])
+def test_a_dry_run_lists_the_layers_in_model_order(target):
+    result = build_dashboard(target, run=make_run("a"), dry_run=True)
+    assert json.loads(json.dumps(result)) == result
+    assert result["url"] is None
+    assert result["sections"][-1] == {"name": "Gradient norm by layer", "panels": LAYERS}
+
+
+@pytest.mark.parametrize("target", ["project", "", "a//b", "a/b/c", "https://wandb.ai/team/project/runs/abc"])
+def test_a_target_that_is_no_project_is_refused(target):
+    with pytest.raises(ValueError, match="entity/project"):
+        build_dashboard(target, dry_run=True)
+
+
+def test_a_missing_extra_names_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb_workspaces.reports.v2", None)
+    with pytest.raises(ImportError, match=re.escape('pip install "torch-observer[dashboard]"')):
+        build_dashboard("team/project", dry_run=True)
