@@ -16,12 +16,13 @@ from observer.alerting import Alerting
 from observer.groups import Groups
 from observer.outputs import Outputs, is_main_rank
 from observer.records import Block, named
-from observer.signals.activations import Activations
+from observer.signals.activations import Activations, is_capturing
 from observer.signals.dataset import profile_dataset
 from observer.signals.gradients import held_by
 from observer.signals.step import Early, Instruments, Step
 from observer.sinks.charts import Charts, most_groups
 from observer.sinks.wandb import WandbSink, summarize_in
+from observer.summary import Ints
 
 Loss = float | torch.Tensor | None
 
@@ -73,7 +74,7 @@ class Recorder:
         self._activations: Activations | None = None
         self._snapshot_requested = False
         self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
-        self._described: tuple[Groups, tuple[Block, ...], Groups, list[int]] | None = None
+        self._described: tuple[Groups, tuple[Block, ...], Groups, Ints] | None = None
         self._profiled: object = None
         self._charts = Charts()
         self._may_chart = False
@@ -103,14 +104,18 @@ class Recorder:
         )
         groups = self._subject.groups("both") if due else None
         if self._activations is not None and self._activations.groups is not groups:
-            self._activations.remove()
-            self._activations = None
+            self._disarm()
         if groups is not None and self._activations is None:
             with self._trouble.guard("read an activation"):
                 self._activations = Activations(groups, self._tools.scale.current, self._trouble)
 
+    def _disarm(self) -> None:
+        if self._activations is not None:
+            self._activations.remove()
+            self._activations = None
+
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _depth(optimizer) > 1:
+        if _depth(optimizer) > 1 or is_capturing(self._trouble):
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -145,7 +150,7 @@ class Recorder:
         return step is not None and optimizer not in step.stepped and bool(step.read_for & {None, optimizer})
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _depth(optimizer) > 1:
+        if _depth(optimizer) > 1 or is_capturing(self._trouble):
             return
         self._tools.scale.after_step(optimizer)
         if self._open is not None:
@@ -176,6 +181,8 @@ class Recorder:
         early: Early | None = None,
     ) -> None:
         """Open a step and read its gradients, or add the gradients of `only` to the open one."""
+        if is_capturing(self._trouble):
+            return
         step = self._open
         if step is not None and any(self._has_read(each) and _depth(each) for each in self._hooks):
             return  # a closure that is evaluated again, as by LBFGS
@@ -202,6 +209,10 @@ class Recorder:
             is_known = len(self._hooks) == 1 and step.meter.team is None and not step.transfer.waiting_bytes
             if step.is_complete or (is_known and step.overflowed()):
                 self._end()
+            elif None in step.read_for or step.read_for.issuperset(self._hooks):
+                step.unhook()
+                if self._subject.active_scaler() is not None:  # the next forward pass may come before any hook
+                    self._arm()
 
     def read_early(self, number: int) -> Early | None:
         """Read the gradients now, for a `step` that may follow after they were clipped."""
@@ -270,6 +281,7 @@ class Recorder:
             self._ended.append(step)
         self.deliver(wait=False)
         if not abandoned:
+            self._disarm()  # a forward pass since `step()` belongs to no step
             self._arm()
 
     def deliver(self, *, wait: bool) -> None:
@@ -321,7 +333,7 @@ class Recorder:
 
     def _drop(self) -> None:
         if self._open is not None:
-            self._open.drop()
+            self._open.unhook()
         self._open = None
         self._ended.clear()
 

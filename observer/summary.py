@@ -9,8 +9,9 @@ magnitudes under 2**-131; the outermost buckets also hold float64 values beyond 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -91,18 +92,19 @@ class Summary:
         parts = [part for part in summaries if part.count]
         if len(parts) < 2:
             return parts[0] if parts else cls()
-        count = sum(part.count for part in parts)
-        nans, infs = sum(part.nans for part in parts), sum(part.infs for part in parts)
-        low = min((part.min for part in parts if part.finite), default=math.nan)
-        high = max((part.max for part in parts if part.finite), default=math.nan)
-        mean = spread = math.nan
-        if not nans + infs:
-            mean, spread = pool_moments([(part.count, part.mean, part.spread) for part in parts])
-        buckets, counts = tally(
-            np.concatenate([part.buckets for part in parts]), np.concatenate([part.counts for part in parts])
+        sizes, zeros, nans, infs, lows, highs, means, spreads, buckets, counts, estimated = zip(
+            *map(_FIELDS, parts), strict=True
         )
-        zeros, estimated = sum(part.zeros for part in parts), any(part.estimated for part in parts)
-        return cls(count, zeros, nans, infs, low, high, mean, spread, buckets, counts, estimated)
+        if any(nans) or any(infs):
+            low, high, mean, spread = float(np.fmin.reduce(lows)), float(np.fmax.reduce(highs)), math.nan, math.nan
+        else:
+            low, high, (mean, spread) = (
+                min(lows),
+                max(highs),
+                pool_moments(list(zip(sizes, means, spreads, strict=True))),
+            )
+        sketch = tally(np.concatenate(buckets), np.concatenate(counts))
+        return cls(sum(sizes), sum(zeros), sum(nans), sum(infs), low, high, mean, spread, *sketch, any(estimated))
 
     def __add__(self, other: Summary) -> Summary:
         return Summary.merge((self, other)) if isinstance(other, Summary) else NotImplemented
@@ -150,20 +152,11 @@ class Summary:
 
     def underflow(self, narrow_format: str) -> float:
         """The share of the finite non-zero values that a format of `NARROW_FORMATS` would round to zero."""
-        return self._share(self._count_under(_limits(narrow_format)[0]) - self.zeros)
+        return float(narrow_shares([self])[0, _place(narrow_format), 0])
 
     def overflow(self, narrow_format: str) -> float:
         """The share of the finite non-zero values that are too large for a format of `NARROW_FORMATS`."""
-        return self._share(self.finite - self._count_under(_limits(narrow_format)[1]))
-
-    def _count_under(self, edge: float) -> int:
-        mantissa, exponent = math.frexp(edge)
-        bucket = (exponent + 125) * PER_OCTAVE + int(mantissa * 2 * PER_OCTAVE)
-        first, last = self.buckets.searchsorted((1 - bucket, bucket))
-        return int(self.counts[first:last].sum())
-
-    def _share(self, count: int) -> float:
-        return count / (self.finite - self.zeros) if self.finite > self.zeros else 0.0
+        return float(narrow_shares([self])[0, _place(narrow_format), 1])
 
     def scaled(self, factor: float) -> Summary:
         """The summary of the values times a positive `factor`.
@@ -206,6 +199,9 @@ class Summary:
         return f"Summary(count={self.count}, {figures}{odd})"
 
 
+_FIELDS = attrgetter(*Summary.__dataclass_fields__)
+
+
 def pool_moments(parts: list[tuple[int, float, float]]) -> tuple[float, float]:
     """The mean and spread of parts given as (count, mean, spread), without overflow or cancellation."""
     total = sum(count for count, _, _ in parts)
@@ -216,7 +212,23 @@ def pool_moments(parts: list[tuple[int, float, float]]) -> tuple[float, float]:
     return 2 * (origin + shift), 2 * math.hypot(*halves)
 
 
-def _limits(narrow_format: str) -> tuple[float, float]:
+def narrow_shares(summaries: Sequence[Summary]) -> Floats:
+    """For each summary and each of `NARROW_FORMATS`, the shares that underflow and overflow."""
+    edges = bucket_of(list(NARROW_FORMATS.values()))
+    # With the sketches end to end, each moved up by the whole range, one search serves them all.
+    moves = np.arange(len(summaries)) * (2 * TOP_BUCKET + 1)
+    buckets = np.concatenate([moves[:0], *(each.buckets + move for each, move in zip(summaries, moves, strict=True))])
+    running = np.cumsum(np.concatenate([[0], *(each.counts for each in summaries)]))
+    first, last = (running[np.searchsorted(buckets, moves[:, None, None] + ends)] for ends in (1 - edges, edges))
+    zeros, finite = np.array([(each.zeros, each.finite) for each in summaries]).reshape(-1, 2).T[:, :, None]
+    under = last - first
+    shares: Floats = (
+        np.stack([under[..., 0] - zeros, finite - under[..., 1]], -1) / np.maximum(finite - zeros, 1)[..., None]
+    )
+    return shares
+
+
+def _place(narrow_format: str) -> int:
     if narrow_format not in NARROW_FORMATS:
         raise ValueError(f"Unknown format {narrow_format!r}. Use one of: {', '.join(NARROW_FORMATS)}.")
-    return NARROW_FORMATS[narrow_format]
+    return list(NARROW_FORMATS).index(narrow_format)

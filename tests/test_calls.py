@@ -276,7 +276,8 @@ def test_an_observed_model_is_saved_and_copied_without_us(model):
         backward(twin)
         twin_optimizer.step()
         assert not sink.calls and observer.directory is None
-    code = "import sys, torch; sys.modules['observer'] = None; torch.load('saved.pt', weights_only=False)[0](torch.ones(3))"
+    code = "import sys, torch; sys.modules['observer'] = None; "
+    code += "torch.load('saved.pt', weights_only=False)[0](torch.ones(3))"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 

@@ -6,12 +6,13 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from rich.console import Console
-from rich.progress import Progress, TextColumn
+from rich.progress import Progress, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 from torch import nn
@@ -75,11 +76,8 @@ def pretrained(name: str) -> Recipe:
 
 def middle_layer(model: nn.Module) -> str:
     """The path of a large matrix layer about halfway through the model."""
-    layers = {
-        path: module.weight.numel()
-        for path, module in model.named_modules()
-        if isinstance(getattr(module, "weight", None), nn.Parameter) and module.weight.dim() == 2  # type: ignore[operator]
-    }
+    matrices = ((name, each) for name, each in model.named_parameters() if name.endswith(".weight") and each.dim() == 2)
+    layers = {name.removesuffix(".weight"): each.numel() for name, each in matrices}
     inner = list(layers)[len(layers) // 2 :][:4]
     return max(inner, key=layers.__getitem__)
 
@@ -104,7 +102,7 @@ def train(recipe: Recipe, steps: int, mistake_from: int | None, show: Callable[[
     with Observer(model, optimizer, scheduler, recipe.dataset, every=10) as observer:
         for rows in batches.tolist():
             loss = recipe.loss(model, torch.tensor(recipe.dataset[rows]["input_ids"]))
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             observer.step(loss)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -116,8 +114,19 @@ def train(recipe: Recipe, steps: int, mistake_from: int | None, show: Callable[[
     return observer.directory, layer
 
 
+def advance(progress: Progress, task: TaskID, loss: float) -> None:
+    progress.update(task, advance=1, loss=f"loss {loss:.3f}")
+
+
 def layer_table(healthy: Run, faulty: Run, step: int, marked: str | None) -> Table:
-    table = Table(title=f"Each layer at step {step}", box=None, title_justify="left", title_style="bold")
+    table = Table(
+        title=f"Each layer at step {step}",
+        box=None,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
+        title_justify="left",
+        title_style="bold",
+    )
     table.add_column("layer", overflow="fold")
     columns = []
     for signal, statistic in (("gradient", "norm"), ("weight", "norm"), ("update", "ratio")):
@@ -126,7 +135,7 @@ def layer_table(healthy: Run, faulty: Run, step: int, marked: str | None) -> Tab
             columns.append((run, signal, statistic))
     for group in healthy.groups:
         values = (run.series(signal, statistic, group).get(step) for run, signal, statistic in columns)
-        cells = ("" if value is None else f"{value:.3g}" for value in values)
+        cells = ("" if value is None else f"{value:.2g}" if value < 1 else f"{value:.3g}" for value in values)
         table.add_row(Text(healthy.label(group)), *cells, style="bold red" if group == marked else None)
     return table
 
@@ -147,15 +156,13 @@ def run_demo(*, model: str | None, steps: int | None, directory: Path, online: b
         settings = wandb.Settings(mode="online" if online else "offline", silent=not online, console="off")
         columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]}"))
         with (
-            wandb.init(project="observer-demo", name=name, dir=directory, settings=settings) as run,
+            wandb.init(project="observer-demo", name=name, dir=directory, settings=settings) as wandb_run,
             Progress(*columns, console=console) as progress,
             warnings.catch_warnings(category=AlertWarning, action="ignore"),  # the findings are printed below
         ):
             task = progress.add_task(f"{name:8}", total=steps, loss="")
-            record, layer = train(
-                recipe, steps, start, lambda loss: progress.update(task, advance=1, loss=f"loss {loss:.3f}")
-            )  # noqa: B023
-            places.append(run.url if online else Path(run.dir).parent)
+            record, layer = train(recipe, steps, start, partial(advance, progress, task))
+            places.append(wandb_run.url if online else Path(wandb_run.dir).parent)
         runs.append(load(record))
 
     findings = [diagnose(run) for run in runs]

@@ -42,6 +42,8 @@ def _cut(tensors: Sequence[torch.Tensor]) -> Ints:
     whole[:, 1] = [tensor.numel() for tensor in tensors]
     whole[:, 2] = [KINDS[tensor.dtype] for tensor in tensors]
     whole[:, 3] = np.arange(len(tensors))
+    if whole[:, 1].max() <= PIECE:
+        return whole
     repeats = -(-whole[:, 1] // PIECE)
     pieces = np.repeat(whole, repeats, axis=0)
     skipped = (np.arange(len(pieces)) - np.repeat(np.cumsum(repeats) - repeats, repeats)) * PIECE

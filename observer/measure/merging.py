@@ -102,10 +102,12 @@ class SummariesShare:
         """Each tensor's buckets from its innermost magnitude to its outermost, both ways, around the zero bucket."""
         self._sums = sums
         self._centres = np.cumsum(2 * self._widths + 1) - self._widths - 1
-        counts = np.zeros(int((2 * self._widths + 1).sum()), np.int32 if sums[0].max(initial=0) < 2**31 else np.int64)
+        counts: Any = np.zeros(
+            int((2 * self._widths + 1).sum()), np.int32 if sums[0].max(initial=0) < 2**31 else np.int64
+        )
         for each, centre, inner in zip(self.local.values, self._centres, self._inner, strict=True):
             counts[centre + each.buckets - np.sign(each.buckets) * (inner - 1)] = each.counts
-        return counts
+        return np.asarray(counts)
 
     def result(self, counts: NDArray[np.integer[Any]]) -> Measured[list[Summary]]:
         summaries = []

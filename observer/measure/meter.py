@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -69,15 +70,20 @@ class _Plan:
         self._trouble = trouble
         self._batches: dict[tuple[torch.device, bool], tuple[list[int], list[torch.Tensor]]]
         self._batches = defaultdict(lambda: ([], []))
-        sizes = [ABSENT] * len(tensors)
-        for index, tensor in enumerate(tensors):
+        self.sizes = np.full(len(tensors), ABSENT, np.int64)
+        places = [index for index, tensor in enumerate(tensors) if tensor is not None]
+        present = [tensor for tensor in tensors if tensor is not None]
+        with suppress(RuntimeError):  # a device whose tensors have no address
+            if paths.are_ordinary(present) and all(sizes := list(map(torch.Tensor.numel, present))):
+                self.sizes[places], self._batches[present[0].device, True] = sizes, (places, present)
+                return
+        for index, tensor in zip(places, present, strict=True):
             try:
-                if tensor is not None and holds_data(tensor):
-                    sizes[index] = self._add(index, tensor)
+                if holds_data(tensor):
+                    self.sizes[index] = self._add(index, tensor)
             except Exception as error:
-                sizes[index] = UNREADABLE
+                self.sizes[index] = UNREADABLE
                 trouble.failed("read a tensor, so the groups that hold it are left out", error)
-        self.sizes = np.array(sizes, np.int64)
 
     def _add(self, index: int, tensor: torch.Tensor) -> int:
         size, stored = tensor.numel(), stored_values(tensor)

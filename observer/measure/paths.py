@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Protocol
 
 import torch
@@ -48,6 +49,20 @@ def is_addressable(tensor: torch.Tensor) -> bool:
                 return False
             expected *= size
     return True
+
+
+def are_ordinary(tensors: list[torch.Tensor]) -> bool:
+    """Whether all are addressable and on one device, as they nearly always are. Far cheaper than asking each."""
+    if not tensors or not set(map(type, tensors)).issubset(_PLAIN):
+        return False
+    kinds = set(map(attrgetter("layout", "is_nested", "device", "dtype"), tensors))
+    return (
+        all(kind[:3] == (torch.strided, False, tensors[0].device) and kind[3] in _IN_PLACE for kind in kinds)
+        and all(map(torch.Tensor.is_contiguous, tensors))
+        and not any(map(torch.Tensor.is_neg, tensors))
+        # Without memory behind it, meta or released, a tensor's address is just its offset.
+        and all(tensor.data_ptr() > 4 * tensor.storage_offset() for tensor in tensors)
+    )
 
 
 @cache

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -115,7 +114,6 @@ class ShardedMeter(Meter):
         super().__init__(trouble)
         self.team: Team = team
         self._parameters, self._flat = parameters, flat
-        self._rounds: WeakKeyDictionary[Transfer, _Round] = WeakKeyDictionary()
         # A plain tensor is laid out like its parameter. Among shards, a plain parameter is the same on all ranks.
         self._counted = [
             self._counts(each)
@@ -192,12 +190,11 @@ class ShardedMeter(Meter):
         along = zip(range(parameter.dim()), np.unravel_index(places, parameter.shape), strict=True)
         local = np.array([_local_places(parameter, dim)[own] for dim, own in along])
         kept = local[:, (local >= 0).all(axis=0)]
-        return (
-            np.ravel_multi_index(tuple(kept), parameter.to_local().shape).astype(np.int64) if kept.size else places[:0]
-        )
+        return np.asarray(np.ravel_multi_index(tuple(kept), parameter.to_local().shape)) if kept.size else places[:0]
 
     def _round(self, transfer: Transfer) -> _Round:
-        return self._rounds.setdefault(transfer, _Round(self.team))
+        own: _Round = transfer.riders.setdefault(self.team, _Round(self.team))
+        return own
 
     def norms(self, tensors: Tensors, transfer: Transfer, p: float = 2.0) -> Later[Measured[Floats]]:
         local = super().norms(self.local(tensors), transfer, p)

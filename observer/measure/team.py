@@ -40,7 +40,7 @@ class Team:
     @cached_property
     def _group(self) -> Any:
         prefix = f"observer/{self.ranks[0]}/{zlib.crc32(repr(self.ranks).encode())}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
         return dist.ProcessGroupGloo(store, self.place, len(self.ranks), dist.default_pg_timeout)
 
     def _all_reduce(self, values: A, operation: Any) -> A:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,6 +26,14 @@ from observer.trouble import Trouble
 MAX_WAITING_BYTES = 32 << 20  # of results on a device; many micro-batches send theirs early
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
+
+
+def is_capturing(trouble: Trouble) -> bool:
+    """Whether a CUDA graph is being captured, which our copies and events would break."""
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    if capturing:
+        trouble.warn("capture", "observer records nothing inside a captured CUDA graph.")
+    return capturing
 
 
 def main_output(output: Any) -> torch.Tensor | None:
@@ -54,7 +63,7 @@ def _unit_extremes(tensor: torch.Tensor, module: nn.Module) -> torch.Tensor | No
     return torch.stack([tensor.amin(others), tensor.amax(others)])
 
 
-class _Hook:
+class Hook:
     """A module hook that is left behind when its module is pickled or copied."""
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -83,16 +92,18 @@ class _Passes:
 
     def __init__(self) -> None:
         self.waiting: list[tuple[str, str, Later[Measured[list[Summary]]], Later[float]]] = []
+        self.sent = 0  # how many of those have left their device
         self.summaries: Snapshot = {"activation": {}, "activation_gradient": {}}
         self.extremes: dict[tuple[str, str], torch.Tensor | None] = {}
 
-    def collect(self) -> None:
-        for signal, name, later, scale in self.waiting:
+    def collect(self, count: int) -> None:
+        """Merge the oldest results that wait."""
+        for signal, name, later, scale in self.waiting[:count]:
             measured = later()
             if measured.sizes[0] >= 0 and (divisor := scale()) > 0:
                 own = self.summaries[signal]
                 own[name] = own.get(name, Summary()) + measured.values[0].scaled(1 / divisor)
-        self.waiting = []
+        self.waiting, self.sent = self.waiting[count:], 0
 
     def widen(self, key: tuple[str, str], extremes: torch.Tensor | None) -> None:
         if key in self.extremes:
@@ -100,6 +111,7 @@ class _Passes:
             if old is None or extremes is None or old.shape != extremes.shape:
                 extremes = None
             else:
+                old = old.to(extremes.device, non_blocking=extremes.is_cuda)
                 extremes = torch.stack([torch.minimum(old[0], extremes[0]), torch.maximum(old[1], extremes[1])])
         self.extremes[key] = extremes
 
@@ -116,19 +128,19 @@ class Activations:
         self._handles: list[RemovableHandle] = []
         self._tables: list[Any] = []
         self._outer_grad: list[bool] = []  # whether gradients were on when the model was called
-        self._live = True
+        self._live, self._lock = True, threading.Lock()
         blocks = [group for group in groups if group.name != TOTAL and group.attribute is None]
         self._names = [group.name for group in blocks]
         self._root = groups.root.module
         if not _is_opaque(groups.root):
-            self._attach(self._root.register_forward_pre_hook(_Hook(self._enter)))
+            self._attach(self._root.register_forward_pre_hook(Hook(self._enter)))
         for group in blocks:
             if _is_opaque(group.node):
                 self._skip_compiled()
             else:
-                self._attach(group.node.module.register_forward_hook(_Hook(partial(self._output, group.name))))
+                self._attach(group.node.module.register_forward_hook(Hook(partial(self._output, group.name))))
         if not _is_opaque(groups.root):
-            self._attach(self._root.register_forward_hook(_Hook(self._leave), always_call=True))
+            self._attach(self._root.register_forward_hook(Hook(self._leave), always_call=True))
 
     def _skip_compiled(self) -> None:
         self._trouble.warn("compiled", "observer skips the activations of modules inside a compiled region.")
@@ -174,6 +186,8 @@ class Activations:
             yield
 
     def _output(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if is_capturing(self._trouble):
+            return
         recomputing = torch._C._current_graph_task_id() != -1
         if not (recomputing or self._is_differentiated()) or (tensor := main_output(output)) is None:
             return
@@ -192,7 +206,7 @@ class Activations:
     def _gradient(
         self, passes: _Passes, name: str, module: nn.Module, shape: torch.Size, gradient: torch.Tensor | None
     ) -> None:
-        if self._live and gradient is not None:
+        if self._live and gradient is not None and not is_capturing(self._trouble):
             with self._aside():
                 self._take(
                     passes, "activation_gradient", name, module, gradient.detach().reshape(shape), self._loss_scale()
@@ -208,12 +222,17 @@ class Activations:
         scale: torch.Tensor | None,
     ) -> None:
         tensor = tensor.to_local() if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
-        divisor = self.transfer.number(1.0 if scale is None else scale)
-        passes.waiting.append((signal, name, self._meter.summaries([tensor], self.transfer), divisor))
-        passes.widen((signal, name), _unit_extremes(tensor, module))
-        if not 0 < self.transfer.waiting_bytes < MAX_WAITING_BYTES:
-            for each in self._passes.values():
-                each.collect()
+        with self._lock:  # each device's backward pass has a thread of its own
+            divisor = self.transfer.number(1.0 if scale is None else scale)
+            passes.waiting.append((signal, name, self._meter.summaries([tensor], self.transfer), divisor))
+            passes.widen((signal, name), _unit_extremes(tensor, module))
+            if (waiting := self.transfer.waiting_bytes) >= MAX_WAITING_BYTES or not waiting:
+                self.transfer.start()
+                for each in self._passes.values():
+                    each.sent = len(each.waiting)
+            if self.transfer.arrived():
+                for each in self._passes.values():
+                    each.collect(each.sent)
 
     def finish(self) -> Later[Outputs]:
         """The merged summaries, and each block's share of dead units.
@@ -240,7 +259,7 @@ class Activations:
         passes.extremes.clear()
 
         def result() -> Outputs:
-            passes.collect()
+            passes.collect(len(passes.waiting))
             ordered = {
                 signal: {name: own[name] for name in self._names if name in own}
                 for signal, own in passes.summaries.items()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import nn
+from numpy.typing import NDArray
 
 from observer.signals.readings import Reading
+from observer.summary import Ints
 
-PROBE_BUDGET = 1 << 17  # values read again on an ordinary step
+# The most that is read again on an ordinary step.
+PROBE_TENSORS = 16
+PROBE_VALUES = 1 << 17
 AGREEMENT = 0.02  # bfloat16 rounds each clipped value by up to 0.4%, and float16 loses more near zero
 
 
@@ -25,19 +26,16 @@ class Clipping:
     def __init__(self) -> None:
         self._uneven = False
 
-    def probe(
-        self, parameters: Sequence[nn.Parameter], sizes: Sequence[int], *, full: bool
-    ) -> list[torch.Tensor | None]:
-        """The gradients to read again just before the optimizer uses them."""
-        if full or self._uneven:
-            return [parameter.grad for parameter in parameters]
-        chosen: list[torch.Tensor | None] = [None] * len(parameters)
-        spent = 0
-        for rank, index in enumerate(np.argsort(sizes, kind="stable")[:32].tolist()):
-            spent += sizes[index]
-            if rank and spent > PROBE_BUDGET:
-                break
-            chosen[index] = parameters[index].grad
+    def reads_all(self, *, full: bool) -> bool:
+        return full or self._uneven
+
+    def probe(self, sizes: Ints, candidates: NDArray[np.bool_], *, full: bool) -> list[int]:
+        """Which of the candidates' gradients to read again just before the optimizer uses them."""
+        places = np.flatnonzero(candidates)
+        if not self.reads_all(full=full):
+            places = places[np.argsort(sizes[places], kind="stable")[:PROBE_TENSORS]]
+            places = places[: max(np.searchsorted(np.cumsum(sizes[places]), PROBE_VALUES), 1)]
+        chosen: list[int] = places.tolist()
         return chosen
 
     def factor(self, before: Reading, after: Reading) -> float | None:

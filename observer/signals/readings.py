@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,10 @@ from observer.measure.meter import ABSENT, UNREADABLE, Meter, Tensors
 from observer.measure.portable import combine_norms
 from observer.measure.transfer import Later, Transfer
 from observer.records import TOTAL, Figures
-from observer.summary import NARROW_FORMATS, Floats, Ints, Summary
+from observer.summary import NARROW_FORMATS, Floats, Ints, Summary, narrow_shares
 
 STATISTICS = ("norm", "rms", "mean", "std", "min", "max", "count", "zeros", "nans", "infs")
+_STATISTICS = attrgetter(*STATISTICS)
 
 
 @dataclass(frozen=True)
@@ -120,13 +121,18 @@ def describe(signal: str, summaries: Mapping[str, Summary]) -> dict[tuple[str, s
     groups, each = tuple(summaries), list(summaries.values())
     estimated = np.array([summary.estimated for summary in each], np.bool_)
 
-    def figures(statistic: Callable[[Summary], float]) -> Figures:
-        return Figures(groups, np.fromiter(map(statistic, each), np.float64), estimated if estimated.any() else None)
-
-    described = {(signal, name): figures(attrgetter(name)) for name in STATISTICS}
-    for narrow in NARROW_FORMATS:
-        for limit in ("underflow", "overflow"):
-            described[signal, f"{limit}_{narrow}"] = figures(methodcaller(limit, narrow))
+    columns = dict(
+        zip(
+            STATISTICS,
+            np.array([_STATISTICS(own) for own in each], np.float64).reshape(-1, len(STATISTICS)).T,
+            strict=True,
+        )
+    )
+    names = [f"{limit}_{narrow}" for narrow in NARROW_FORMATS for limit in ("underflow", "overflow")]
+    columns |= zip(names, narrow_shares(each).reshape(-1, len(names)).T, strict=True)
     if signal == "update":
-        described[signal, "unchanged"] = figures(lambda summary: summary.zeros / max(summary.count, 1))
-    return described
+        columns["unchanged"] = columns["zeros"] / np.maximum(columns["count"], 1)
+    return {
+        (signal, name): Figures(groups, values, estimated if estimated.any() else None)
+        for name, values in columns.items()
+    }

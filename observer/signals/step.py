@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import compress
@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from observer.groups import Groups
@@ -72,7 +73,7 @@ class Step:
         self.number, self.groups, self.full = number, groups, full
         self.transfer = activations.transfer if activations else Transfer()
         self.blocks: tuple[Block, ...] = ()
-        self.sizes: Sequence[int] = ()  # of the whole parameters
+        self.sizes = np.zeros(len(groups.parameters), np.int64)  # of the whole parameters
         self.charted = groups  # the groups that are sent to W&B
         self.stepped: set[Optimizer] = set()
         self.read_for: set[Optimizer | None] = set()
@@ -97,9 +98,10 @@ class Step:
                 tools.updates.before(self.meter, groups.parameters, self.transfer)
                 self._has_before = True
 
-    def _mask(self, optimizers: list[Optimizer]) -> list[bool]:
+    def _mask(self, optimizers: list[Optimizer]) -> NDArray[np.bool_]:
+        """Which parameters the optimizers hold; all, if there are none."""
         held = {id(parameter) for optimizer in optimizers for parameter in held_by(optimizer)}
-        return [not optimizers or id(parameter) in held for parameter in self.groups.parameters]
+        return np.array([not optimizers or id(parameter) in held for parameter in self.groups.parameters], np.bool_)
 
     def read_gradients(self, loss: float | torch.Tensor | None, only: Optimizer | None, early: Early | None) -> None:
         """Read all gradients; with `only`, that optimizer's and, the first time, those that no optimizer holds."""
@@ -126,13 +128,14 @@ class Step:
         self._scalars |= optimizer_signals.learning_rates(self._optimizers, optimizer, self.transfer)
         if self.after_clipping or not self.read_for & {None, optimizer}:
             return
-        parameters, own = self.groups.parameters, self._mask([optimizer])
-        # Without a gradient a parameter is of no use as a probe, so it goes last.
-        whole = zip(self.sizes, own, strict=True)
-        sizes = [size if mine and size else 1 << 62 for size, mine in whole]
-        probe = self._tools.clipping.probe(parameters, sizes, full=self.full)
-        held = own if len(self._optimizers) == 1 else self._mask(self._optimizers)
-        probe = [each if mine or not anyones else None for each, mine, anyones in zip(probe, own, held, strict=True)]
+        parameters, candidates = self.groups.parameters, self._mask([optimizer])
+        if self._tools.clipping.reads_all(full=self.full):  # clipping also reaches what no optimizer holds
+            candidates = candidates | ~self._mask(self._optimizers)
+        if self.meter.team is None:  # the ranks of a sharded model must choose alike, whichever has a gradient
+            candidates = candidates & np.array([each.grad is not None for each in parameters], np.bool_)
+        probe: list[torch.Tensor | None] = [None] * len(parameters)
+        for index in self._tools.clipping.probe(self.sizes, candidates, full=self.full):
+            probe[index] = parameters[index].grad
         self._clipped.append(_read_unscaled(self._tools, self.groups, probe, self.transfer, full=False))
 
     @property
@@ -156,8 +159,8 @@ class Step:
                 if adam := optimizer_signals.read_adam(self.meter, [optimizer], self.groups.parameters, self.transfer):
                     self._adam = cache(adam) if self._adam is None else _both(self._adam, adam)
 
-    def drop(self) -> None:
-        """Give the step up, leaving no hook behind."""
+    def unhook(self) -> None:
+        """Count no further forward or backward pass."""
         if self._activations:
             self._activations.remove()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from observer.measure.meter import Meter
 from observer.measure.shards import meter_for
 from observer.records import TOTAL, Block
 from observer.signals.sharding import flat_shards
+from observer.summary import Ints
 from observer.trouble import SetupError, Trouble
 
 
@@ -104,9 +106,10 @@ class Subject:
                 return scaler
         return None
 
-    def sizes(self, groups: Groups) -> list[int]:
+    def sizes(self, groups: Groups) -> Ints:
         """The number of values of each whole parameter."""
-        return [0 if shape is None else math.prod(shape) for shape in self.meter(groups).shapes(groups.parameters)]
+        shapes = self.meter(groups).shapes(groups.parameters)
+        return np.array([0 if shape is None else math.prod(shape) for shape in shapes], np.int64)
 
     def describe(self, groups: Groups) -> tuple[Block, ...]:
         """The facts about each block that findings need."""
@@ -114,7 +117,7 @@ class Subject:
         held = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
         number_of = {id(parameter): number for number, parameters in enumerate(held) for parameter in parameters}
         blocks = [group for group in groups.filled if group.name != TOTAL]
-        described, sizes = [], self.sizes(groups)
+        described, sizes = [], self.sizes(groups).tolist()
         for group, label in zip(blocks, labels([group.name for group in blocks]), strict=True):
             own = [groups.parameters[index] for index in group.members]
             left_out = {id(each) for each in own if optimizers and each.requires_grad and id(each) not in number_of}

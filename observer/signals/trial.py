@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from observer.signals.activations import _Hook
+from observer.signals.activations import Hook
 from observer.signals.dataset import kept_rng
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -49,8 +49,8 @@ def kept_modules(roots: Sequence[nn.Module]) -> Iterator[None]:
             # An Observer that waits for a step's activations must not take these for them.
             for name in ("_forward_pre_hooks", "_forward_hooks"):
                 hooks = state.get(name, {})
-                if any(isinstance(hook, _Hook) for hook in hooks.values()):
-                    state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not isinstance(hook, _Hook))
+                if any(isinstance(hook, Hook) for hook in hooks.values()):
+                    state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not isinstance(hook, Hook))
         yield
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from observer.measure.meter import Local, Meter, Tensors, holds_data
+from observer.measure.meter import Local, Meter, holds_data
 from observer.measure.transfer import Later, Transfer
 from observer.signals.readings import Reading, read, read_norms
 from observer.summary import Ints
@@ -75,10 +76,10 @@ class Updates:
 
     def __init__(self, *, exact: bool) -> None:
         self._exact = exact
-        self._layout: list[object] | None = None
+        self._layout: list[Any] | None = None
 
-    def _prepare(self, meter: Meter, shards: Tensors) -> None:
-        layout: list[object] = [meter, [each is None for each in self._weights]]
+    def _prepare(self, meter: Meter, shards: Sequence[Any]) -> None:
+        layout: list[Any] = [meter, [each is None for each in self._weights]]
         layout += [
             None if each is None else (each.shape, each.dtype, each.device, each.is_contiguous()) for each in shards
         ]
@@ -100,14 +101,20 @@ class Updates:
         }
         self._copies = Local([None] * len(shards))
         with torch.inference_mode(False):
-            for index, part in zip(self._pickers, self._parts(shards), strict=True):
+            for index, pick in self._pickers.items():
+                part = pick(shards[index])
                 # float32 at least: the difference of two narrower numbers does not fit their format.
                 self._copies[index] = part.new_empty(part.shape, dtype=torch.promote_types(part.dtype, torch.float32))
-        self._filled = [copy for copy in self._copies if copy is not None]
+        # A GPU handles a list in one launch only if its tensors are dense and of one kind.
+        self._batches: dict[object, list[int]] = defaultdict(list)
+        for index in self._pickers:
+            self._batches[layout[2 + index][1:], samples[index] is None].append(index)
         self._suspects, self._layout = self._sampled, layout
 
-    def _parts(self, shards: Sequence[Any]) -> list[torch.Tensor]:
-        return [pick(shards[index]) for index, pick in self._pickers.items()]
+    def _pairs(self, shards: Sequence[Any]) -> Iterator[tuple[list[Any], list[torch.Tensor]]]:
+        """Lists of copies, and of the present values that they were taken from."""
+        for batch in self._batches.values():
+            yield [self._copies[index] for index in batch], [self._pickers[index](shards[index]) for index in batch]
 
     def _shards(self, meter: Meter) -> Local:
         shards = meter.local(self._parameters)
@@ -129,8 +136,8 @@ class Updates:
             for each in parameters
         ]
         self._prepare(meter, shards := self._shards(meter))
-        if self._filled:
-            torch._foreach_copy_(self._filled, self._parts(shards))
+        for copies, parts in self._pairs(shards):
+            torch._foreach_copy_(copies, parts)
         self._checked = self._suspects
         self._before = self._read_suspects(meter, shards, transfer)
 
@@ -143,10 +150,10 @@ class Updates:
         gives a lower bound. Until then its update is unknown, and a group that has nothing else is left out.
         """
         shards = self._shards(meter)
-        if self._filled:
-            torch._foreach_sub_(self._filled, self._parts(shards))
+        for copies, parts in self._pairs(shards):
+            torch._foreach_sub_(copies, parts)
             if full:
-                torch._foreach_neg_(self._filled)
+                torch._foreach_neg_(copies)
         changes = read(meter, self._copies, transfer, full=full)
         was, now = self._before, self._read_suspects(meter, shards, transfer)
         sizes, sampled, checked, layout = self._sizes, self._sampled, self._checked, self._layout
