@@ -46,7 +46,7 @@ def write_record(directory: Path, seed: int, steps: int, size: int, snapshots: i
                     zip(groups, (pool[at] for at in random.integers(500, size=size + 1)), strict=True)
                 )
         figures = {key: Figures(groups, level * random.uniform(0.9, 1.1, size + 1)) for key, level in keys.items()}
-        scalars = {"loss": 2 + random.normal(0, 0.05), "lr/0": 1e-3}
+        scalars = {"loss": 2 + random.normal(0, 0.05), "lr/0": 1e-3, "skipped": 0.0}
         writer.write(StepRecord(step, scalars, figures, summaries, blocks))
     writer.close()
 

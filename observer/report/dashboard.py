@@ -144,6 +144,7 @@ def build_dashboard(
         try:
             url = workspace.save().url
         except Exception as error:  # the client raises many kinds, not all of them its own
-            raise ValueError(f"W&B did not save the workspace in {entity}/{project}: {error}") from error
+            cause = " ".join(str(error).split())
+            raise ValueError(f"W&B did not save the workspace in {entity}/{project}: {cause}") from error
     listed = [{"name": title, "panels": [panel.title for panel in panels]} for title, panels in sections]
     return {"url": url, "sections": listed}

@@ -86,7 +86,8 @@ class Subject:
 
     @cached_property
     def diagnoses(self) -> list[list[Alert]]:
-        return [diagnose(run) for run in self.runs]
+        """A run that was watched with tighter thresholds may have had alerts that a replay does not give."""
+        return [diagnose(run) or run.alerts for run in self.runs]
 
     def is_ranked(self, signal: str) -> bool:
         """Whether the runs' distributions of a signal can be held against each other."""
