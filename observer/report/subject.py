@@ -12,7 +12,7 @@ import numpy as np
 from observer.records import Alert
 from observer.runs.comparison import RunComparison, nearest
 from observer.runs.diagnosis import diagnose
-from observer.runs.run import Run, RunError, Table, _merge_orders
+from observer.runs.run import Run, RunError, Table, merge_orders
 from observer.summary import Summary
 
 MAX_RUNS = 32
@@ -67,7 +67,7 @@ class Subject:
     @cached_property
     def groups(self) -> list[str]:
         """The groups of all runs, in model order."""
-        return _merge_orders(tuple(run.groups) for run in self.runs) if self.signals else []
+        return merge_orders(tuple(run.groups) for run in self.runs) if self.signals else []
 
     @cached_property
     def labels(self) -> dict[str, str]:

@@ -91,7 +91,7 @@ class Run:
         """`total_model`, and then the other groups in model order."""
         lists = [tuple(block.name for block in blocks) for _, blocks in self._layouts]
         lists += _group_lists(rows for (signal, _), rows in self._figures.items() if signal != SCALAR)
-        order = _merge_orders(lists)
+        order = merge_orders(lists)
         return sorted(order, key=lambda group: group != TOTAL)
 
     def label(self, group: str) -> str:
@@ -110,7 +110,7 @@ class Run:
     @cached_property
     def _scalars(self) -> Table:
         rows = self._figures.get((SCALAR, ""), ())
-        return _tabulate(rows, _merge_orders(_group_lists([rows])))
+        return _tabulate(rows, merge_orders(_group_lists([rows])))
 
     @property
     def scalars(self) -> list[str]:
@@ -233,7 +233,7 @@ def _group_lists(many: Iterable[Rows]) -> list[tuple[str, ...]]:
     return list({id(figures.groups): figures.groups for rows in many for _, figures in rows}.values())
 
 
-def _merge_orders(lists: Iterable[tuple[str, ...]]) -> list[str]:
+def merge_orders(lists: Iterable[tuple[str, ...]]) -> list[str]:
     """All the names, each new one placed before the next known name of its own list."""
     order: list[str] = []
     for names in dict.fromkeys(lists):
