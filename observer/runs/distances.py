@@ -7,13 +7,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from observer.summary import Floats, Ints, Summary, bucket_bounds, tally
+from observer.summary import TOP_BUCKET, Floats, Ints, Summary, bucket_bounds, tally
 
 MOMENT_ERROR = 1e-6  # of a summary's mean and spread, relative to its RMS
 
+_ZERO = np.zeros(1, np.int16)
+_LOG_CENTRES = np.log2(np.prod(bucket_bounds(np.arange(1, TOP_BUCKET + 1)), axis=0)) / 2  # from bucket 1 on
 
-def _on_grid(buckets: Ints, counts: Ints, grid: Ints) -> Floats:
-    return np.bincount(np.searchsorted(grid, buckets), counts, len(grid)).astype(np.float64)
+
+def _on_one_grid(a: Summary, b: Summary, *, signed: bool) -> tuple[Ints, Floats, Floats]:
+    """Bucket 0 and those that either summary occupies, with the counts of both in them."""
+    first, second = (each.buckets if signed else np.abs(each.buckets) for each in (a, b))
+    both = np.sort(np.concatenate([first, second, _ZERO]))
+    grid = both[np.append(True, both[1:] != both[:-1])]
+    own = np.bincount(grid.searchsorted(first), a.counts, len(grid))
+    return (
+        grid.astype(np.int64),
+        own.astype(np.float64),
+        np.bincount(grid.searchsorted(second), b.counts, len(grid)).astype(np.float64),
+    )
 
 
 def magnitudes(summary: Summary) -> Summary:
@@ -45,8 +57,7 @@ def ks_bounds(a: Summary, b: Summary) -> tuple[float, float]:
     """
     if not a.count or not b.count:
         return math.nan, math.nan
-    grid = np.union1d(np.append(a.buckets, 0), b.buckets).astype(np.int64)
-    own, other = (_on_grid(each.buckets.astype(np.int64), each.counts, grid) for each in (a, b))
+    grid, own, other = _on_one_grid(a, b, signed=True)
     after = np.cumsum(own) / a.count - np.cumsum(other) / b.count
     before = np.append(0.0, after[:-1])
     rise, fall = own / a.count, other / b.count
@@ -67,14 +78,13 @@ def log_wasserstein(a: Summary, b: Summary) -> float:
 
     It is 1 if one run's values are twice the other's, and NaN if only one run has such values.
     """
-    sides = [(np.abs(each.buckets.astype(np.int64)), each.counts) for each in (a, b)]
-    sides = [(buckets[buckets > 0], counts[buckets > 0]) for buckets, counts in sides]
-    if not all(counts.sum() for _, counts in sides):
-        return math.nan if any(counts.sum() for _, counts in sides) else 0.0
-    grid = np.union1d(sides[0][0], sides[1][0])
-    own, other = (np.cumsum(_on_grid(buckets, counts, grid)) / counts.sum() for buckets, counts in sides)
-    low, high = bucket_bounds(grid)
-    return float(np.abs(own - other)[:-1] @ np.diff(np.log2(low * high) / 2))
+    grid, own, other = _on_one_grid(a, b, signed=False)
+    if len(grid) == 1:
+        return 0.0
+    own, other = np.cumsum(own[1:]), np.cumsum(other[1:])
+    if not own[-1] or not other[-1]:
+        return math.nan
+    return float(np.abs(own / own[-1] - other / other[-1])[:-1] @ np.diff(_LOG_CENTRES[grid[1:] - 1]))
 
 
 def rms_ratio(baseline: Summary, other: Summary) -> float:
