@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from observer.groups.tree import FSDP1, Tree, is_a
+from observer.groups.tree import FSDP1, FSDP2, Tree, is_a
 from observer.measure.meter import Tensors, as_tensors, holds_data
 from observer.measure.shards import meter_for
 from observer.measure.transfer import Transfer
@@ -33,7 +33,6 @@ from observer.trouble import SetupError, Trouble
 
 VANISHING = 1e-7  # a mean norm under this
 EXPLODING = 100.0  # a largest norm over this
-_FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
 
 Device = torch.device | str | int | None
 
@@ -263,7 +262,7 @@ def _norms(tensors: Tensors, parameters: Tensors) -> list[float | None]:
 @contextmanager
 def _ready(model: nn.Module, others: list[nn.Module]) -> Iterator[nn.Module]:
     """The model, set up for a pass. A lazy one would stay initialised, so a copy stands in for it."""
-    if any(is_a(module, kind) for module in model.modules() for kind in (FSDP1, _FSDP2)):
+    if any(is_a(module, kind) for module in model.modules() for kind in (FSDP1, FSDP2)):
         raise SetupError(
             "A probe cannot leave an FSDP model as it found it. Probe the model before sharding it, or call "
             "Observer(model).get_gradient_norm('block') after your own backward pass."

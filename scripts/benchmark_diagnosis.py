@@ -185,7 +185,9 @@ def main() -> int:
     parser.add_argument("--cost", action="store_true", help="only time the rules")
     parser.add_argument("--seeds", type=int, nargs="+", default=REPORTED_SEEDS)
     parser.add_argument("--without", nargs="+", default=[], metavar="MODEL", help="leave these architectures out")
-    parser.add_argument("--cache", type=Path, help="keep the records here, and replay those it holds; delete it after changing a case")
+    parser.add_argument(
+        "--cache", type=Path, help="keep the records here, and replay those it holds; delete it after changing a case"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(machine())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -20,7 +21,7 @@ _WRAPPERS = {
     ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): "_checkpoint_wrapped_module",
 }
-_FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
+FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
 
 
 def is_a(value: object, where: tuple[str, str]) -> bool:
@@ -49,9 +50,13 @@ class Node:
         made = type(self.module)
         if parametrize.is_parametrized(self.module):
             made = made.__bases__[0]
-        if is_a(self.module, _FSDP2) and len(made.__bases__) == 2:
+        if is_a(self.module, FSDP2) and len(made.__bases__) == 2:
             made = made.__bases__[1]
-        return getattr(self.module, "original_name", made.__name__) if is_a(self.module, _SCRIPTED) else made.__name__
+        return (
+            getattr(self.module, "original_name", made.__name__)
+            if isinstance(self.module, torch.jit.ScriptModule)
+            else made.__name__
+        )
 
     def walk(self) -> Iterator[Node]:
         yield self
@@ -63,12 +68,9 @@ class Node:
         return (parameter for node in self.walk() for own in node.own.values() for parameter in own)
 
 
-_SCRIPTED = ("torch.jit", "ScriptModule")
-
-
 def _shards_of_gathered(modules: list[nn.Module]) -> dict[int, nn.Parameter]:
     """FSDP2 may leave a gathered stand-in in a parameter's place, as after evaluation. The shard has the gradient."""
-    states = (module._get_fsdp_state() for module in modules if is_a(module, _FSDP2))  # type: ignore[operator]
+    states = (module._get_fsdp_state() for module in modules if is_a(module, FSDP2))  # type: ignore[operator]
     managed = (each for state in states for group in state._fsdp_param_groups for each in group.fsdp_params)
     return {id(each._unsharded_param): each.sharded_param for each in managed if hasattr(each, "_unsharded_param")}
 

@@ -16,7 +16,6 @@ from observer.groups import Groups
 from observer.groups.tree import Tree
 from observer.integrations.lightning.turns import Turn, TurnCallback, scaler_of, uses_deepspeed
 from observer.integrations.options import DEEPSPEED
-from observer.measure.meter import ABSENT
 from observer.records import TOTAL
 from observer.signals.functions import check_norm_type
 from observer.signals.gradients import LossScale, held_by
@@ -39,10 +38,6 @@ class _Norms:
 
     groups: Groups
     reading: Reading
-
-    def only(self, keep: list[bool]) -> _Norms:
-        norms, sizes = np.where(keep, self.reading.norms, 0.0), np.where(keep, self.reading.sizes, ABSENT)
-        return _Norms(self.groups, Reading(norms, sizes))
 
 
 class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
@@ -120,13 +115,11 @@ class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
         others = {id(each) for optimizer in trainer.optimizers for each in held_by(optimizer)} - own
         for section, norms in (self._read_early(trainer) if turn.early is None else turn.early).items():
             # Gradients that no optimizer holds count once.
-            norms = norms.only(
-                [key in own or (is_first and key not in others) for key in map(id, norms.groups.parameters)]
-            )
-            before = self._batch.get(section)
+            keep = [key in own or (is_first and key not in others) for key in map(id, norms.groups.parameters)]
+            reading, before = norms.reading.restricted(keep), self._batch.get(section)
             if before is not None and _same(before.groups, norms.groups):
-                norms = _Norms(norms.groups, before.reading.overlaid(norms.reading))
-            self._batch[section] = norms
+                reading = before.reading.overlaid(reading)
+            self._batch[section] = _Norms(norms.groups, reading)
         if len(trainer.optimizers) == 1:
             self._log(trainer)
 
