@@ -17,7 +17,7 @@ from observer import storage
 from observer.records import named
 from observer.sinks import Sink, Values
 from observer.sinks.disk import RecordWriter, copy_record
-from observer.sinks.wandb import WandbSink, active_run, sync_directory
+from observer.sinks.wandb import WandbSink, active_run, check_open, sync_directory
 from observer.trouble import Trouble
 
 NO_RUN = (
@@ -69,6 +69,7 @@ class Outputs:
         """Do something with the W&B run, if there is one."""
         if (run := self.run) is not None and is_main_rank():
             with self.trouble.guard("log to W&B"):
+                check_open(run)
                 action(run)
 
     def to_record(self, action: Callable[[RecordWriter], object]) -> None:

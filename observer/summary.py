@@ -53,8 +53,8 @@ def tally(buckets: NDArray[np.integer[Any]], counts: Ints) -> tuple[NDArray[np.i
         return np.zeros(0, np.int16), np.zeros(0, np.int64)
     first = int(buckets.min())
     table = np.zeros(int(buckets.max()) - first + 1, np.int64)
-    np.add.at(table, buckets.astype(np.intp) - first, counts)
-    occupied = np.flatnonzero(table)
+    np.add.at(table, np.subtract(buckets, first, dtype=np.intp), counts)
+    (occupied,) = (table != 0).nonzero()
     return (occupied + first).astype(np.int16), table[occupied]
 
 

@@ -50,8 +50,17 @@ def runaway(frame: Frame) -> Iterator[Finding]:
     pushed = lr_rise / shared >= limits.runaway_factor / 2
     if pushed.any():  # a rate that only catches up with the others is a late warm-up
         pushed &= (lr >= STANDS_OUT * np.fmax.reduce(lr[~pushed], initial=0.0)) & (rise >= 2)
-    by_rate = _Run(frame, "pushed", pushed)
-    by_update = _Run(frame, "fast", rise >= limits.runaway_factor)
+    fast = rise >= limits.runaway_factor
+    if np.count_nonzero(pushed | fast) or Streak(frame.memory, "pushed").is_on or Streak(frame.memory, "fast").is_on:
+        yield from _judge_runs(frame, _Run(frame, "pushed", pushed), _Run(frame, "fast", fast), lr_rise, rise)
+    yield from _blow_up(frame)
+    # Without a gradient an update is only momentum and decay, which says nothing of what is usual.
+    updates.add(frame.step, np.where(frame.gradient > 0, update, np.nan), limits.min_history)
+    rates.add(frame.step, lr, limits.min_history)
+
+
+def _judge_runs(frame: Frame, by_rate: _Run, by_update: _Run, lr_rise: Floats, rise: Floats) -> Iterator[Finding]:
+    limits, lr, update, updates = frame.limits, frame.lr, frame.update, History(frame.memory, "update")
     # Weights that began at zero are not much larger than their updates, however healthy.
     yardstick = np.fmax(1.0, 20 * updates.usual / by_update.origin)
     far = (by_update.travel >= 4 * limits.runaway_travel * yardstick) & (by_update.steps >= 2)
@@ -75,10 +84,6 @@ def runaway(frame: Frame) -> Iterator[Finding]:
         )
         since = by_update.streak.start(affected)
         yield frame.finding("runaway", _worst(rise, affected), affected, message, since, indirect=True)
-    yield from _blow_up(frame)
-    # Without a gradient an update is only momentum and decay, which says nothing of what is usual.
-    updates.add(frame.step, np.where(frame.gradient > 0, update, np.nan), limits.min_history)
-    rates.add(frame.step, lr, limits.min_history)
 
 
 def _blow_up(frame: Frame) -> Iterator[Finding]:
@@ -87,6 +92,8 @@ def _blow_up(frame: Frame) -> Iterator[Finding]:
     growth, ratio = push / previous, frame.update / frame.weight
     previous[:] = np.where(push > 0, push, np.nan)
     streak, large = Streak(frame.memory, "blow up"), Streak(frame.memory, "large update")
+    if not (np.count_nonzero(ratio >= 1) or large.is_on):
+        return
     large.advance(frame.step, outgrown := (ratio >= 1) & (frame.update >= 1))
     found = streak.advance(frame.step, outgrown & (growth >= 2) & (frame.weight >= 1)) >= 2
     found |= (large.count >= 2) & (growth >= 100)

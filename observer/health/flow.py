@@ -32,10 +32,12 @@ def depth(frame: Frame, progress: Progress) -> Iterator[Finding]:
         ("vanishing_gradients", top[len(top) // 2] / norms, limits.vanishing_factor),
         ("exploding_gradients", norms / top[-1], limits.exploding_factor),
     ):
+        streak = Streak(frame.memory, kind, per_block=False)
+        if not (gaps[0] >= math.sqrt(factor) or streak.count[0] > 0):
+            continue
         # One odd first block, such as an embedding with tiny weights before a norm, is no trend.
         far = gaps >= math.sqrt(factor)
         holds = bool(far[0] and far[1] and gaps[: far.argmin()].max() >= factor)
-        streak = Streak(frame.memory, kind, per_block=False)
         count = streak.advance(frame.step, holds and counts, holds)[0]
         if not count >= (limits.patience if knows_lr else limits.idle_steps):
             continue
@@ -72,8 +74,10 @@ def adam_eps(frame: Frame, progress: Progress) -> Iterator[Finding]:
         measured = frame.get("gradient", "rms_over_eps") / np.sqrt(reached) / frame.gradient
         np.copyto(factor, measured, where=np.isfinite(measured) & (measured > 0))
     ratio = frame.gradient * factor
-    low = (ratio > 0) & (ratio <= frame.limits.eps_ratio) & ~(layout.alone | layout.routed)
-    streak = Streak(frame.memory, "adam_eps")
+    low, streak = ratio <= frame.limits.eps_ratio, Streak(frame.memory, "adam_eps")
+    if not (np.count_nonzero(low) or streak.is_on):
+        return
+    low &= (ratio > 0) & ~(layout.alone | layout.routed)
     count = streak.advance(frame.step, low & progress.steady & (not progress.converging), low)
     if frame.untold("adam_eps", count >= frame.limits.patience).any() and frame.is_new_episode("adam_eps"):
         frame.untold("adam_eps", low)

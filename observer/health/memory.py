@@ -84,12 +84,16 @@ class Streak:
         self.count = memory.array(f"{key}/count", per_block=per_block)  # NaN while it does not hold
         self.since = memory.stamps(f"{key}/since", per_block=per_block)
 
+    @property
+    def is_on(self) -> bool:
+        return bool(np.count_nonzero(self.count > 0))
+
     def advance(self, step: int, holds: Mask | bool, undecided: Mask | bool = False) -> Floats:
         """Count a step; one that is undecided neither counts nor ends the streak. Return the counts."""
         if np.count_nonzero(holds):
             np.add(np.fmax(self.count, 0), 1, out=self.count, where=holds)
             np.fmin(self.since, step, out=self.since, where=holds)
-        elif not np.count_nonzero(self.count > 0):
+        elif not self.is_on:
             return self.count
         ended = ~np.logical_or(holds, undecided)
         np.copyto(self.count, np.nan, where=ended)

@@ -22,8 +22,10 @@ def _unless_all(frame: Frame, found: Mask, worst: int) -> tuple[int | None, str]
 def not_optimized(frame: Frame, progress: Progress) -> Iterator[Finding]:
     """An optimizer that the Observer was not given may hold a block, so a block that moves is let be."""
     layout = frame.layout
-    candidates = layout.unoptimized & (layout.optimized | progress.never_moved)
     streak, outside = Streak(frame.memory, "not_optimized"), Streak(frame.memory, "outside")
+    if not (np.count_nonzero(layout.unoptimized) or outside.is_on):
+        return
+    candidates = layout.unoptimized & (layout.optimized | progress.never_moved)
     outside.advance(frame.step, candidates)
     evident = candidates & (frame.gradient > 0) & (layout.optimized | progress.same_norm)
     found = frame.untold("not_optimized", streak.advance(frame.step, evident, candidates) >= frame.limits.patience / 2)
@@ -42,14 +44,17 @@ def not_optimized(frame: Frame, progress: Progress) -> Iterator[Finding]:
 def idle(frame: Frame, progress: Progress) -> Iterator[Finding]:
     """Trainable blocks whose gradient is absent, or exactly zero, step after step."""
     layout, memory, limits = frame.layout, frame.memory, frame.limits
-    active, zero = frame.gradient > 0, frame.gradient == 0
-    # Without a description of the blocks, an absent gradient may just not have been logged.
-    absent = np.isnan(frame.gradient) & ~progress.moves & bool(layout.blocks)
-    first = memory.stamps("first gradient")
+    active, first = frame.gradient > 0, memory.stamps("first gradient")
     # A loss that is met exactly has no gradient at all; and until something moves, lora_A cannot get one.
     if (not active.any() and not np.isnan(first).all()) or np.fmax.reduce(frame.lr) == 0:
         return
     streak, was_absent = Streak(memory, "idle"), Streak(memory, "absent")
+    if active.all() and not streak.is_on:
+        np.fmin(first, frame.step, out=first)
+        return
+    zero = frame.gradient == 0
+    # Without a description of the blocks, an absent gradient may just not have been logged.
+    absent = np.isnan(frame.gradient) & ~progress.moves & bool(layout.blocks)
     woken = active & (streak.count > 0)
     conditional = memory.stamps("conditional", per_block=False)
     if woken.any() and (woken & ((was_absent.count > 0) | ~np.isnan(first) | (streak.count > limits.patience))).any():

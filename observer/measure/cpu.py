@@ -7,20 +7,23 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from observer.measure import kernels, lanes
+from observer.measure import kernels, lanes, pair_kernels
 from observer.measure.portable import float32_edges
 from observer.measure.transfer import Later, Transfer
 from observer.summary import Floats, Ints, Summary
 
 KINDS = {torch.float32: lanes.FLOAT32, torch.bfloat16: lanes.BFLOAT16, torch.float16: lanes.FLOAT16}
-# Pieces depend on the tensor alone, so a result is the same to the bit on any number of threads.
+# Pieces depend on the tensors alone, so a result is the same to the bit on any number of threads.
 PIECE = 1 << 22
+SMALL_PIECE = 1 << 18  # where there is too little to give each thread a large one
 SHARE = 1 << 19  # the fewest values that repay waking a thread
+SCATTERED = 8  # the cost of a value of a sample, which is fetched with a cache line of its own
 SHARES_PER_THREAD = 16  # enough to even out threads that start late or run slowly
 
 R = TypeVar("R")
@@ -35,32 +38,42 @@ if hasattr(os, "register_at_fork"):  # a forked child inherits the pool, but non
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def _cut(tensors: Sequence[torch.Tensor]) -> Ints:
-    """Rows of (address, length, kind, tensor) for dense tensors."""
-    whole = np.empty((len(tensors), 4), np.int64)
-    whole[:, 0] = [tensor.data_ptr() for tensor in tensors]
-    whole[:, 1] = [tensor.numel() for tensor in tensors]
+def _addresses(tensors: Sequence[torch.Tensor]) -> Ints:
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+
+
+def _cut(tensors: Sequence[torch.Tensor], lengths: Sequence[int] | None = None) -> Ints:
+    """Rows of (address, length, kind, tensor, place in the tensor) for dense tensors."""
+    lengths = lengths or list(map(torch.Tensor.numel, tensors))
+    whole = np.zeros((len(tensors), 5), np.int64)
+    whole[:, 0], whole[:, 1], whole[:, 3] = _addresses(tensors), lengths, np.arange(len(tensors))
     whole[:, 2] = [KINDS[tensor.dtype] for tensor in tensors]
-    whole[:, 3] = np.arange(len(tensors))
-    if whole[:, 1].max() <= PIECE:
+    piece = min(PIECE, max(sum(lengths) // (8 * SMALL_PIECE), 1) * SMALL_PIECE)
+    if max(lengths) <= piece:
         return whole
-    repeats = -(-whole[:, 1] // PIECE)
+    repeats = -(-whole[:, 1] // piece)
     pieces = np.repeat(whole, repeats, axis=0)
-    skipped = (np.arange(len(pieces)) - np.repeat(np.cumsum(repeats) - repeats, repeats)) * PIECE
+    pieces[:, 4] = skipped = (np.arange(len(pieces)) - np.repeat(np.cumsum(repeats) - repeats, repeats)) * piece
     pieces[:, 0] += skipped * np.where(pieces[:, 2] == lanes.FLOAT32, 4, 2)
-    pieces[:, 1] = np.minimum(pieces[:, 1] - skipped, PIECE)
+    pieces[:, 1] = np.minimum(pieces[:, 1] - skipped, piece)
     return pieces
 
 
-def _run(kernel: Callable[[Ints], R], tensors: Sequence[torch.Tensor]) -> list[tuple[Ints, R]]:
-    """Run a kernel over shares of the tensors' pieces; give each share with its result, in order."""
-    pieces, threads = _cut(tensors), torch.get_num_threads()
-    ends = np.cumsum(pieces[:, 1])
-    count = min(int(ends[-1]) // SHARE, SHARES_PER_THREAD * threads)
+def _shares(pieces: Ints, cost: int = 1) -> list[Ints]:
+    """Runs of pieces with about as many values each. `cost` is a kernel's time for a value, in plain reads."""
+    ends, threads = pieces[:, 1].cumsum(), torch.get_num_threads()
+    count = min(cost * int(ends[-1]) // SHARE, SHARES_PER_THREAD * threads)
     if count < 2:
-        return [(pieces, kernel(pieces))]
-    cuts = np.unique(np.searchsorted(ends, np.arange(1, count) * (ends[-1] / count), side="right"))
-    shares = [share for share in np.split(pieces, cuts) if len(share)]
+        return [pieces]
+    cuts = ends.searchsorted([int(ends[-1]) * number // count for number in range(1, count)], "right").tolist()
+    return [pieces[start:end] for start, end in pairwise([0, *cuts, len(pieces)]) if start < end]
+
+
+def _run(kernel: Callable[[Ints], R], shares: list[Ints], tensors: Sequence[torch.Tensor]) -> list[tuple[Ints, R]]:
+    """Run a kernel over the shares of some tensors; give each share with its result, in order."""
+    if len(shares) == 1:
+        return [(shares[0], kernel(shares[0]))]
+    threads = torch.get_num_threads()
     queue, results = iter(enumerate(shares)), dict[int, R]()
 
     def work(keep_alive: Sequence[torch.Tensor]) -> None:  # an interrupted caller may drop the tensors
@@ -78,20 +91,54 @@ def _run(kernel: Callable[[Ints], R], tensors: Sequence[torch.Tensor]) -> list[t
     return [(share, results[index]) for index, share in enumerate(shares)]
 
 
+def _roots(results: list[tuple[Ints, Floats]]) -> Floats:
+    """For each tensor, the root of the sum over its pieces."""
+    pieces, sums = results[0] if len(results) == 1 else map(np.concatenate, zip(*results, strict=True))
+    return np.sqrt(np.bincount(pieces[:, 3], sums))
+
+
 def norms(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[Floats]:
     """Each tensor's L2 norm."""
-    shares, sums = zip(*_run(kernels.sum_squares, tensors), strict=True)
-    result = np.sqrt(np.bincount(np.concatenate(shares)[:, 3], np.concatenate(sums), len(tensors)))
+    result = _roots(_run(kernels.sum_squares, _shares(_cut(tensors)), tensors))
     return lambda: result
+
+
+def ratio_norms(tensors: Sequence[torch.Tensor], partners: Sequence[torch.Tensor], floors: Floats) -> Floats:
+    """Each L2 norm of tensor / sqrt(max(partner, floor)). A partner has its tensor's dtype and layout."""
+    addresses, shares = _addresses(partners), _shares(_cut(tensors), 3)
+    return _roots(_run(lambda share: pair_kernels.sum_ratios(share, addresses, floors), shares, [*tensors, *partners]))
+
+
+class Follower:
+    """Fills float32 copies from tensors: whole ones, or with a stride, `run` values from each multiple of it on.
+
+    It goes by address, so it serves only while the tensors stay where they are.
+    """
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor], strides: Sequence[int], run: int
+    ) -> None:
+        self._copies, self._where = copies, (_addresses(copies), np.array(strides, np.int64), run)
+        self._shares = _shares(_cut(tensors, [each.numel() for each in copies]), SCATTERED if any(strides) else 1)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], *, subtract: bool) -> Floats:
+        """Set each copy to its tensor's values, less its own if `subtract`; give the L2 norms of the copies."""
+        return _roots(
+            _run(
+                lambda share: pair_kernels.follow(share, *self._where, subtract),
+                self._shares,
+                [*tensors, *self._copies],
+            )
+        )
 
 
 def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[list[Summary]]:
     """Each tensor's summary."""
     parts: list[list[Summary]] = [[] for _ in tensors]
-    for share, (tallies, figures, buckets, counts) in _run(kernels.summarize, tensors):
+    for share, (tallies, figures, buckets, counts) in _run(kernels.summarize, _shares(_cut(tensors), 2), tensors):
         start = 0
         rows = zip(share.tolist(), tallies.tolist(), figures.tolist(), strict=True)
-        for (_, length, _, tensor), (zeros, nans, infs, end), (low, high, mean, spread) in rows:
+        for (_, length, _, tensor, _), (zeros, nans, infs, end), (low, high, mean, spread) in rows:
             sketch = buckets[start:end], counts[start:end]
             parts[tensor].append(Summary(length, zeros, nans, infs, low, high, mean, spread, *sketch))
             start = end
@@ -106,5 +153,5 @@ def cells(
     starts = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     flat = np.array([row for own in rows for row in own], np.int64)
     narrow, result = float32_edges(edges), np.zeros(edges.shape, np.int64)
-    _run(lambda share: kernels.count_cells(share, starts, flat, narrow, result), tensors)
+    _run(lambda share: kernels.count_cells(share, starts, flat, narrow, result), _shares(_cut(tensors), 2), tensors)
     return lambda: result

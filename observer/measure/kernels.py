@@ -1,77 +1,62 @@
 """The Numba kernels. They read tensors in place, by address, and hold no GIL.
 
-Each takes `pieces`, one row of (address, length, kind, tensor) for each stretch of memory.
+Each takes `pieces`, one row of (address, length, kind, tensor, place in the tensor) for each stretch of memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from observer.measure import lanes
-from observer.measure.lanes import FLOAT16, FLOAT32, WIDTH
+from observer.measure.lanes import FLOAT16, FLOAT32, WIDTH, inlined, item_size, kernel
 from observer.summary import TOP_BUCKET, Floats, Ints
 
-AHEAD = 2048  # bytes by which prefetching leads
+NEAR, FAR = 512, 8192  # bytes by which prefetching leads, into the first-level cache and the second
+STREAMS = 8  # a core reads this many stretches side by side a third faster than one
 MOMENT_TILE = 16384  # values that share an origin for their moments, and are read again if one is not finite
 COUNT_TILE = 1024  # values that stay in the first-level cache while they meet each edge
 FEW_EDGES = 24  # up to here, comparing a tile with each edge beats placing each value
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 Singles = NDArray[np.float32]
 
 
-def _kernel(function: Kernel) -> Kernel:
-    try:
-        return cast(Kernel, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return cast(Kernel, numba.njit(nogil=True, error_model="numpy")(function))
-
-
-def _inlined(function: Kernel) -> Kernel:
-    return cast(Kernel, numba.njit(inline="always")(function))
-
-
-@_inlined
-def _item_size(kind: int) -> int:
-    return 4 if kind == FLOAT32 else 2
-
-
-@_kernel
+@kernel
 def sum_squares(pieces: Ints) -> Floats:
     """Each piece's sum of squares. No float32 squares out of float64's range."""
     sums = np.empty(len(pieces))
     for index in range(len(pieces)):
         address, length, kind = pieces[index, 0], pieces[index, 1], pieces[index, 2]
-        size = _item_size(kind)
-        squares = lanes.widen(lanes.splat(0.0))
-        for _ in range(length // WIDTH):
-            lanes.prefetch(address + AHEAD)
-            wide = lanes.widen(lanes.load(address, kind))
-            squares = squares + wide * wide
-            address += WIDTH * size
-        sums[index] = lanes.total(squares)
-        for rest in range(length % WIDTH):
-            sums[index] += np.float64(lanes.load_one(address + rest * size, kind)) ** 2
+        size = item_size(kind)
+        squares, stretch = lanes.widen(lanes.splat(0.0)), length // (STREAMS * WIDTH) * WIDTH
+        for row in range(0, stretch, WIDTH):
+            for stream in range(STREAMS):
+                at = address + (stream * stretch + row) * size
+                lanes.prefetch(at + NEAR)
+                wide = lanes.widen(lanes.load(at, kind))
+                squares = squares + wide * wide
+        total = lanes.total(squares)
+        for rest in range(STREAMS * stretch, length):
+            total += np.float64(lanes.load_one(address + rest * size, kind)) ** 2
+        sums[index] = total
     return sums
 
 
-@_inlined
+@inlined
 def _scan(address: int, rows: int, kind: int, origin: float, table: Any, scratch: int) -> Any:
     """Moments about `origin`, extremes and zeros of `rows` vectors, counted by their top 16 bits.
 
     Sixteen bits are finer than a bucket, but need no shift: a count is one load and one increment.
     """
-    size, zero, zeros = _item_size(kind), lanes.splat(0.0), 0
+    size, zero, zeros, counters = item_size(kind), lanes.splat(0.0), 0, np.int64(table.ctypes.data)
     centre = lanes.widen(lanes.splat(origin))
     sums = squares = lanes.widen(zero)
     low, high = lanes.splat(np.inf), lanes.splat(-np.inf)
     for _ in range(rows):
-        lanes.prefetch(address + AHEAD)
+        lanes.prefetch_far(address + FAR)
+        lanes.prefetch(address + NEAR)
         values = lanes.load(address, kind)
         offsets = lanes.widen(values) - centre
         sums, squares = sums + offsets, squares + offsets * offsets
@@ -82,19 +67,17 @@ def _scan(address: int, rows: int, kind: int, origin: float, table: Any, scratch
             table[0] += WIDTH
         elif kind == FLOAT16:
             lanes.store(scratch, values)
-            for lane in range(WIDTH):
-                table[lanes.load_uint16(scratch + 4 * lane + 2)] += 1
+            lanes.count(counters, scratch, 4)
         else:
-            for lane in range(WIDTH):
-                table[lanes.load_uint16(address + size * lane + size - 2)] += 1
+            lanes.count(counters, address, size)
         address += WIDTH * size
     return lanes.total(sums), lanes.total(squares), lanes.lowest(low), lanes.highest(high), zeros
 
 
-@_kernel
+@kernel
 def _summarize_tile(address: int, length: int, kind: int, table: Any, scratch: Singles) -> Any:
     """(zeros, nans, infs, min, max, mean, sum of squared deviations); the values are counted in `table`."""
-    size, rows, spare = _item_size(kind), length // WIDTH, np.int64(scratch.ctypes.data)
+    size, rows, spare = item_size(kind), length // WIDTH, np.int64(scratch.ctypes.data)
     origin = lanes.load_one(address, kind)
     # A constant kind gives each its own loop, free of branches.
     if kind == FLOAT32:
@@ -120,7 +103,7 @@ def _summarize_tile(address: int, length: int, kind: int, table: Any, scratch: S
     return zeros, nans, infs, low, high, origin + sums / length, squares - sums * sums / length
 
 
-@_inlined
+@inlined
 def _take(table: Any, key: int) -> Any:
     """Empty the four counters of one bucket."""
     count = np.int64(table[key]) + table[key + 1] + table[key + 2] + table[key + 3]
@@ -128,7 +111,7 @@ def _take(table: Any, key: int) -> Any:
     return count
 
 
-@_kernel
+@kernel
 def _drain(table: Any, largest: float, finite: int, buckets: NDArray[np.int16], counts: Ints) -> int:
     """Move a table's finite counts into `buckets` and `counts`, in rising order; return how many are used.
 
@@ -151,7 +134,7 @@ def _drain(table: Any, largest: float, finite: int, buckets: NDArray[np.int16], 
     return used
 
 
-@_kernel
+@kernel
 def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
     """For each piece (zeros, nans, infs, end of its sketch) and (min, max, mean, spread); then the sketches."""
     tallies, figures = np.zeros((len(pieces), 4), np.int64), np.empty((len(pieces), 4))
@@ -163,7 +146,7 @@ def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
         low, high, mean, deviations = np.inf, -np.inf, 0.0, 0.0
         for done in range(0, length, MOMENT_TILE):
             more = min(MOMENT_TILE, length - done)
-            tile = _summarize_tile(address + done * _item_size(kind), more, kind, table, scratch)
+            tile = _summarize_tile(address + done * item_size(kind), more, kind, table, scratch)
             for column in range(3):
                 tallies[index, column] += (tile[0], tile[1], tile[2])[column]
             low, high, gap = min(low, tile[3]), max(high, tile[4]), tile[5] - mean
@@ -179,14 +162,15 @@ def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
     return tallies, figures, buckets[:used].copy(), counts[:used].copy()
 
 
-@_inlined
+@inlined
 def _stage(address: int, length: int, kind: int, tile: Singles) -> Any:
     """Decode values into `tile`, padded with NaN to whole vectors; return their extremes."""
-    size, target = _item_size(kind), np.int64(tile.ctypes.data)
+    size, target = item_size(kind), np.int64(tile.ctypes.data)
     low, high = lanes.splat(np.inf), lanes.splat(-np.inf)
     whole = length - length % WIDTH
     for index in range(0, whole, WIDTH):
-        lanes.prefetch(address + index * size + AHEAD)
+        lanes.prefetch_far(address + index * size + FAR)
+        lanes.prefetch(address + index * size + NEAR)
         values = lanes.load(address + index * size, kind)
         lanes.store(target + 4 * index, values)
         low, high = lanes.lower(values, low), lanes.higher(values, high)
@@ -198,7 +182,7 @@ def _stage(address: int, length: int, kind: int, tile: Singles) -> Any:
     return lanes.lowest(low), lanes.highest(high)
 
 
-@_inlined
+@inlined
 def _count_at_least(tile: Singles, rows: int, edge: float) -> int:
     address, bar, count = np.int64(tile.ctypes.data), lanes.splat(edge), 0
     for row in range(rows):
@@ -206,7 +190,7 @@ def _count_at_least(tile: Singles, rows: int, edge: float) -> int:
     return count
 
 
-@_inlined
+@inlined
 def _place(tile: Singles, rows: int, edges: Singles, cells: Ints) -> None:
     """Count a tile into many cells. Only values between the outer edges are looked at one by one."""
     address, last, beyond = np.int64(tile.ctypes.data), len(edges) - 1, 0
@@ -230,7 +214,7 @@ def _place(tile: Singles, rows: int, edges: Singles, cells: Ints) -> None:
     cells[last] += beyond
 
 
-@_kernel
+@kernel
 def count_cells(pieces: Ints, starts: Ints, rows: Ints, edges: Singles, cells: Ints) -> None:
     """Add to `cells[r, k]` the finite values from `edges[r, k]` up to the next edge, if there is one.
 
@@ -244,7 +228,7 @@ def count_cells(pieces: Ints, starts: Ints, rows: Ints, edges: Singles, cells: I
         for done in range(0, length, COUNT_TILE):
             more = min(COUNT_TILE, length - done)
             vectors = (more + WIDTH - 1) // WIDTH
-            low, high = _stage(address + done * _item_size(kind), more, kind, tile)
+            low, high = _stage(address + done * item_size(kind), more, kind, tile)
             infinite = _count_at_least(tile, vectors, np.inf) if high == np.inf else 0
             for query in range(len(mine)):
                 own, into = edges[mine[query]], found[query]

@@ -3,15 +3,16 @@
 LLVM will not vectorise a loop that also counts into a table, and two separate loops cost half as much
 again. So the kernels spell out their vectors with these intrinsics, which LLVM maps onto any processor.
 
-Numba's cache notices only changes to `kernels.py`: touch that file after editing this one.
+Numba's cache notices only changes to a kernel's own file: touch those files after editing this one.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -23,6 +24,25 @@ FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kinds of value that are read in pla
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+
+def kernel(function: Kernel) -> Kernel:
+    """Compile on first use, to run without the GIL."""
+    try:
+        return cast(Kernel, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    except RuntimeError:  # neither the install nor the user's cache folder is writable
+        return cast(Kernel, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def inlined(function: Kernel) -> Kernel:
+    return cast(Kernel, numba.njit(inline="always")(function))
+
+
+@inlined
+def item_size(kind: int) -> int:
+    return 4 if kind == FLOAT32 else 2
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -48,7 +68,7 @@ def _intrinsic(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
     def wrap(build: Callable[..., Any]) -> Any:
         typed = result(*parameters), lambda context, builder, signature, values: build(builder, *values)
         # Numba takes the number of arguments from the typing function.
-        typers = (lambda _, a: typed, lambda _, a, b: typed)
+        typers = (lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed)
         typer = typers[len(parameters) - 1]
         typer.__name__ = build.__name__
         return numba_intrinsic(typer)
@@ -101,6 +121,11 @@ def _pick(builder: Any, comparison: str, new: Any, old: Any) -> Any:
     return builder.select(builder.fcmp_ordered(comparison, new, old), new, old)
 
 
+def _splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, WIDTH), None), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, WIDTH), None))
+
+
 def _mask(builder: Any, comparison: str, a: Any, b: Any) -> Any:
     return builder.zext(builder.bitcast(builder.fcmp_ordered(comparison, a, b), I16), I64)
 
@@ -122,17 +147,39 @@ def store(builder: Any, address: Any, lanes: Any) -> None:
     builder.store(lanes, builder.inttoptr(address, lanes.type.as_pointer()), align=1)
 
 
-@_intrinsic(types.uint16, types.int64)
-def load_uint16(builder: Any, address: Any) -> Any:
-    return builder.load(builder.inttoptr(address, I16.as_pointer()), align=1)
+@_intrinsic(types.void, types.int64, types.float32)
+def store_one(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, F32.as_pointer()), align=1)
+
+
+@_intrinsic(types.void, types.int64, types.int64, types.int64)
+def count(builder: Any, table: Any, address: Any, size: Any) -> None:
+    """Count the sixteen values of `size` bytes at an address by their top 16 bits, in a table of uint32."""
+    counters, first = builder.inttoptr(table, I32.as_pointer()), builder.add(address, builder.sub(size, I64(2)))
+    for half in (range(WIDTH // 2), range(WIDTH // 2, WIDTH)):
+        # Keys first: the load of one would otherwise wait to see where the increment before it goes.
+        places = (builder.add(first, builder.mul(size, I64(lane))) for lane in half)
+        for key in [builder.load(builder.inttoptr(place, I16.as_pointer()), align=1) for place in places]:
+            counter = builder.gep(counters, [builder.zext(key, I64)])
+            builder.store(builder.add(builder.load(counter), I32(1)), counter)
+
+
+def _prefetch(builder: Any, address: Any, locality: int) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [I8.as_pointer()], signature)
+    builder.call(function, [builder.inttoptr(address, I8.as_pointer()), I32(0), I32(locality), I32(1)])
 
 
 @_intrinsic(types.void, types.int64)
 def prefetch(builder: Any, address: Any) -> None:
-    """Ask for the cache line at an address, which need not be valid."""
-    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-    function = builder.module.declare_intrinsic("llvm.prefetch", [I8.as_pointer()], signature)
-    builder.call(function, [builder.inttoptr(address, I8.as_pointer()), I32(0), I32(3), I32(1)])
+    """Ask for the line at an address, which need not be valid, in the first-level cache."""
+    _prefetch(builder, address, 3)
+
+
+@_intrinsic(types.void, types.int64)
+def prefetch_far(builder: Any, address: Any) -> None:
+    """The same for the second level, which can wait for many more lines at once."""
+    _prefetch(builder, address, 2)
 
 
 @_intrinsic(types.void, types.int64, types.int64)
@@ -143,8 +190,7 @@ def atomic_add(builder: Any, address: Any, amount: Any) -> None:
 @_intrinsic(SINGLES, types.float32)
 def splat(builder: Any, value: Any) -> Any:
     """One value in every lane."""
-    first = builder.insert_element(ir.Constant(ir.VectorType(F32, WIDTH), None), value, I32(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, WIDTH), None))
+    return _splat(builder, value)
 
 
 @_intrinsic(DOUBLES, SINGLES)
@@ -160,6 +206,12 @@ def lower(builder: Any, new: Any, old: Any) -> Any:
 @_intrinsic(SINGLES, SINGLES, SINGLES)
 def higher(builder: Any, new: Any, old: Any) -> Any:
     return _pick(builder, ">", new, old)
+
+
+@_intrinsic(DOUBLES, DOUBLES, types.float64)
+def floored(builder: Any, lanes: Any, floor: Any) -> Any:
+    """Raised to at least `floor`. A NaN stays one."""
+    return _pick(builder, ">", _splat(builder, floor), lanes)
 
 
 @_intrinsic(types.float32, SINGLES)
@@ -195,7 +247,7 @@ def bit_count(builder: Any, mask: Any) -> Any:
 
 
 def _arithmetic(symbol: Any, instruction: str) -> None:
-    type_callable(symbol)(lambda context: lambda a, b: a if a == b == DOUBLES else None)
+    type_callable(symbol)(lambda context: lambda a, b: a if a == b and isinstance(a, Lanes) else None)
     lower_builtin(symbol, Lanes, Lanes)(
         lambda context, builder, signature, values: getattr(builder, instruction)(*values, flags=["contract"])
     )
@@ -204,3 +256,4 @@ def _arithmetic(symbol: Any, instruction: str) -> None:
 _arithmetic(operator.add, "fadd")
 _arithmetic(operator.sub, "fsub")
 _arithmetic(operator.mul, "fmul")
+_arithmetic(operator.truediv, "fdiv")

@@ -178,6 +178,12 @@ class Meter:
                     counts[row, cell - 1] += zeros
         return counts
 
+    def can_pair(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether the Numba kernels can read all these local tensors, each in the order of its flat values."""
+        if not (tensors and tensors[0].is_cpu and paths.are_ordinary(tensors)):
+            return False
+        return paths.is_numba(paths.chooser(self._trouble)(tensors[0].device))
+
     # What follows is trivial for one rank. `ShardedMeter` gives it its meaning.
 
     def local(self, tensors: Tensors) -> Local:

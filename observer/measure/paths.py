@@ -76,6 +76,10 @@ def _numba() -> Path | Exception:
     return cpu
 
 
+def is_numba(path: Path) -> bool:
+    return path is sys.modules.get("observer.measure.cpu")
+
+
 @cache
 def _triton(device: torch.device) -> Path | Exception:
     """The Triton path, once it has proved itself on a device."""

@@ -118,6 +118,8 @@ def norms(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[Floats]:
 def combine_norms(parts: Floats, starts: Ints, p: float) -> Floats:
     """The p-norm of each run of `parts`, from one start to the next. No run is empty."""
     with np.errstate(all="ignore"):
+        if p == 2 and math.isfinite(parts.sum()):  # hypot would let an infinity hide a NaN
+            return np.hypot.reduceat(parts, starts)
         largest: Floats = np.maximum.reduceat(parts, starts)
         if p == math.inf:
             return largest

@@ -184,7 +184,7 @@ class ShardedMeter(Meter):
         parameter: Any = self._parameters[index]
         if flat := self._flat[index]:
             places = places - flat.start
-            return places[(places >= 0) & (places < parameter.numel())]
+            return np.compress((places >= 0) & (places < parameter.numel()), places)
         if not is_distributed(parameter):
             return places
         along = zip(range(parameter.dim()), np.unravel_index(places, parameter.shape), strict=True)

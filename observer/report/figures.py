@@ -44,7 +44,7 @@ def heat_map(subject: Subject, story: Story) -> Any:
     what = f"{spoken(signal)} {maps.TITLES.get(statistics[0], statistics[0])}"
     labels = [_text(subject.labels[group]) for group in groups]
     with np.errstate(divide="ignore"):
-        logs = np.round(np.log10(np.abs(grid.values)), 3)
+        logs = np.log10(np.abs(grid.values)).astype(np.float64).round(3)
     low, high = np.quantile(finite, (0.005, 0.995)).tolist() if len(finite := logs[np.isfinite(logs)]) else (0, 1)
     cells = {"x": ((grid.first + grid.last) / 2).tolist(), "y": labels, "hoverongaps": False}
     where = "%{y}<br>step %{x}<br>"

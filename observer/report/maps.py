@@ -65,6 +65,8 @@ def grids(subject: Subject, signal: str, statistic: str, groups: Sequence[str], 
     tables = [_table(subject, run, signal, statistic) for run in range(len(subject.runs))]
     width = column_width((table.steps for table in tables if table), columns)
     return [
-        table and thin_table(table, groups, width, _overflow_steps(subject, run) if "gradient" in signal else ())
+        thin_table(table, groups, width, _overflow_steps(subject, run) if "gradient" in signal else ())
+        if table
+        else None
         for run, table in enumerate(tables)
     ]

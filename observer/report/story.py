@@ -203,7 +203,8 @@ def _quiet(subject: Subject) -> list[Sentence]:
 def _notes_on_one(subject: Subject) -> Iterator[str]:
     run, opening = subject.runs[0], subject.opening(subject.signal)
     if subject.step not in (None, opening.step) and opening.step is not None:
-        yield f"There is no {spoken(subject.signal)} snapshot at step {subject.step}; step {opening.step} is the nearest."
+        signal = spoken(subject.signal)
+        yield f"There is no {signal} snapshot at step {subject.step}; step {opening.step} is the nearest."
     if run.approximate:
         yield "The run is approximate: its distributions were rebuilt from W&B histograms."
     if run.after_clipping:

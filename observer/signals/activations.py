@@ -20,12 +20,11 @@ from observer.groups.tree import Node
 from observer.measure.meter import Measured, Meter, is_distributed
 from observer.measure.transfer import Later, Transfer
 from observer.records import TOTAL, Snapshot
+from observer.signals.units import dead_units, signs_of_life
 from observer.summary import Summary
 from observer.trouble import Trouble
 
 MAX_WAITING_BYTES = 32 << 20  # of results on a device; many micro-batches send theirs early
-_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
-_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
 
 
 def is_capturing(trouble: Trouble) -> bool:
@@ -52,15 +51,6 @@ def _tensors(output: Any) -> Iterator[torch.Tensor]:
     elif dataclasses.is_dataclass(output):
         for field in dataclasses.fields(output):
             yield from _tensors(getattr(output, field.name))
-
-
-def _unit_extremes(tensor: torch.Tensor, module: nn.Module) -> torch.Tensor | None:
-    """The lowest and highest value of each unit: each channel of a convolution, else each feature."""
-    if tensor.dim() < 2 or not tensor.numel() or not tensor.is_floating_point() or tensor.layout != torch.strided:
-        return None
-    first = isinstance(module, _CHANNELS_FIRST) or (tensor.dim() > 3 and not isinstance(module, _CHANNELS_LAST))
-    others = [axis for axis in range(tensor.dim()) if axis != (1 if first else tensor.dim() - 1)]
-    return torch.stack([tensor.amin(others), tensor.amax(others)])
 
 
 class Hook:
@@ -94,7 +84,7 @@ class _Passes:
         self.waiting: list[tuple[str, str, Later[Measured[list[Summary]]], Later[float]]] = []
         self.sent = 0  # how many of those have left their device
         self.summaries: Snapshot = {"activation": {}, "activation_gradient": {}}
-        self.extremes: dict[tuple[str, str], torch.Tensor | None] = {}
+        self.signs: dict[tuple[str, str], torch.Tensor | None] = {}
 
     def collect(self, count: int) -> None:
         """Merge the oldest results that wait."""
@@ -105,15 +95,15 @@ class _Passes:
                 own[name] = own.get(name, Summary()) + measured.values[0].scaled(1 / divisor)
         self.waiting, self.sent = self.waiting[count:], 0
 
-    def widen(self, key: tuple[str, str], extremes: torch.Tensor | None) -> None:
-        if key in self.extremes:
-            old = self.extremes[key]
-            if old is None or extremes is None or old.shape != extremes.shape:
-                extremes = None
+    def merge(self, key: tuple[str, str], signs: torch.Tensor | None) -> None:
+        """Add a pass's signs of life. Passes with different units leave none."""
+        if key in self.signs:
+            old = self.signs[key]
+            if old is None or signs is None or old.shape != signs.shape:
+                signs = None
             else:
-                old = old.to(extremes.device, non_blocking=extremes.is_cuda)
-                extremes = torch.stack([torch.minimum(old[0], extremes[0]), torch.maximum(old[1], extremes[1])])
-        self.extremes[key] = extremes
+                signs = signs | old.to(signs.device, non_blocking=signs.is_cuda)
+        self.signs[key] = signs
 
 
 class Activations:
@@ -225,7 +215,7 @@ class Activations:
         with self._lock:  # each device's backward pass has a thread of its own
             divisor = self.transfer.number(1.0 if scale is None else scale)
             passes.waiting.append((signal, name, self._meter.summaries([tensor], self.transfer), divisor))
-            passes.widen((signal, name), _unit_extremes(tensor, module))
+            passes.merge((signal, name), signs_of_life(tensor, module, is_output=signal == "activation"))
             if (waiting := self.transfer.waiting_bytes) >= MAX_WAITING_BYTES or not waiting:
                 self.transfer.start()
                 for each in self._passes.values():
@@ -235,14 +225,10 @@ class Activations:
                     each.collect(each.sent)
 
     def finish(self) -> Later[Outputs]:
-        """The merged summaries, and each block's share of dead units.
-
-        A unit is dead if, for every input, its output was zero, or was not positive and got no gradient.
-        That finds the units before a ReLU, whether the ReLU is a module or a function.
-        """
+        """The merged summaries, and each block's share of dead units."""
         self.remove()
         passes = self._passes[True in self._passes]
-        if self._names and not passes.extremes:
+        if self._names and not passes.signs:
             self._trouble.warn(
                 "compiled",
                 "observer saw no forward pass, so it has no activations. It skips those inside a compiled region, "
@@ -250,13 +236,10 @@ class Activations:
             )
         dead = {}
         for name in self._names:
-            if (output := passes.extremes.get(("activation", name))) is not None:
-                silent = (output == 0).all(0)
-                gradient = passes.extremes.get(("activation_gradient", name))
-                if gradient is not None and gradient.shape == output.shape:
-                    silent |= (output[1] <= 0) & (gradient == 0).all(0)
+            if (output := passes.signs.get(("activation", name))) is not None:
+                silent = dead_units(output, passes.signs.get(("activation_gradient", name)))
                 dead[name] = (self.transfer.number(silent.sum()), len(silent))
-        passes.extremes.clear()
+        passes.signs.clear()
 
         def result() -> Outputs:
             passes.collect(len(passes.waiting))

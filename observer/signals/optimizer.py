@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from observer.measure import portable
+from observer.measure.adam import Moment, ratio_norms
 from observer.measure.meter import Local, Meter
 from observer.measure.transfer import Later, Transfer
 from observer.signals.readings import Reading, read
@@ -99,15 +98,15 @@ def read_adam(
     seconds = meter.local([state.get("exp_avg_sq") if "step" in state else None for state in states])
     seen = meter.local([each.grad for each in parameters])
     gradients, ratios, epsilons = Local([None] * len(seen)), Local([None] * len(seen)), np.ones(len(seen))
+    moments = {}
     for index, (group, state) in like_adam.items():
         gradient, second, epsilons[index] = seen[index], seconds[index], group["eps"]
         if gradient is None or second is None or gradient.layout != torch.strided or gradient.shape != second.shape:
             continue
         if gradient.is_floating_point() and second.is_floating_point():
-            gradients[index] = gradient
-            ratios[index] = _ratio_norms(
-                gradient, second, _bias_correction(group["betas"][1], state["step"]), group["eps"]
-            )
+            moments[index] = Moment(gradient, second, group["betas"][1], state["step"], group["eps"])
+    for (index, moment), ratio in zip(moments.items(), ratio_norms(meter, list(moments.values())), strict=True):
+        gradients[index], ratios[index] = moment.gradient, ratio
     plain, corrected = meter.norms(gradients, transfer), meter.norms(ratios, transfer)
 
     def finish() -> dict[str, Reading]:
@@ -118,20 +117,3 @@ def read_adam(
         }
 
     return finish
-
-
-def _bias_correction(beta: Any, step: Any) -> Any:
-    """1 - beta ** step. The step may be a float32 on the device, in which that difference would lose three digits."""
-    log_beta = beta.log() if isinstance(beta, torch.Tensor) else math.log(beta) if beta else -math.inf
-    return -torch.expm1(torch.as_tensor(step * log_beta))
-
-
-def _ratio_norms(gradient: torch.Tensor, second: torch.Tensor, correction: Any, eps: float) -> torch.Tensor:
-    """The norm of g / sqrt(max(v / correction, eps^2)) for each chunk of a tensor."""
-    dtype = portable.working_dtype(gradient)
-    chunks = list(zip(portable.split(gradient), portable.split(second), strict=True))
-    squares = torch.zeros(len(chunks), dtype=dtype, device=gradient.device)
-    for square, (g, v) in zip(squares, chunks, strict=True):
-        work = v.to(dtype).div(correction).sqrt_().clamp_(min=eps)
-        torch.sum(torch.div(g, work, out=work).square_().reshape(-1), 0, out=square)
-    return squares.sqrt_()

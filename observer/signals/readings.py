@@ -81,7 +81,11 @@ class Reading:
     def group_norms(self, groups: Groups, p: float = 2.0, *, normalize: bool = False) -> Figures:
         """Each group's p-norm, if these are p-norms. `normalize` takes the mean of the powers for their sum."""
         flat, starts = groups.index
-        norms, present = combine_norms(self.norms[flat], starts, p), self._present(groups)
+        norms = combine_norms(self.norms[flat], starts, p)
+        is_plain = self.estimated is None and not (normalize or self.total_only)
+        if is_plain and self.sizes.min(initial=0) > ABSENT:
+            return Figures(groups.names, norms)
+        present = self._present(groups)
         if normalize:
             norms = norms / np.maximum(np.add.reduceat(np.maximum(self.sizes[flat], 0), starts), 1) ** (1 / p)
         names = groups.names if present.all() else tuple(compress(groups.names, present))

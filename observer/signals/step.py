@@ -91,12 +91,15 @@ class Step:
         self._outputs: Later[Outputs] | None = None
         self._held = self._mask(self._optimizers) if tools.scale.current() is not None else None
         self._abandoned = False
-        self._readings["weight"] = cache(read(self.meter, groups.parameters, self.transfer, full=full))
-        self._has_before = False
+        self._has_before, weights = False, None
         if self._optimizers:
             with self._guard("measure the update"):
-                tools.updates.before(self.meter, groups.parameters, self.transfer)
+                weights = tools.updates.before(self.meter, groups.parameters, self.transfer)
                 self._has_before = True
+        if full or weights is None:
+            self._readings["weight"] = cache(read(self.meter, groups.parameters, self.transfer, full=full))
+        else:
+            self._readings["weight"] = lambda: weights
 
     def _mask(self, optimizers: list[Optimizer]) -> NDArray[np.bool_]:
         """Which parameters the optimizers hold; all, if there are none."""

@@ -24,6 +24,12 @@ def active_run() -> Any:
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
+def check_open(run: Any) -> None:
+    """Raise for a finished run at once. Asked for its step, it would wait 30 seconds for an answer."""
+    if getattr(run, "_is_finished", False):
+        raise RuntimeError("the run has finished")
+
+
 def _count(run: Any) -> int | None:
     return getattr(run, "_local_step", None)
 
@@ -44,17 +50,25 @@ class _Ledger:
     def __init__(self, run: Any) -> None:
         # `run.step` waits for W&B's service, up to 90 ms after a large log, and raises in shared mode. The
         # client's own count of steps is free, and is the same number unless the run was resumed or forked.
-        self._trusts_count = run.disabled or run.settings.mode == "shared" or _count(run) == run.step
+        self._trusts_count = run.disabled or run.settings.mode == "shared"
+        self._trusts_count = self._trusts_count or _count(run) == self._ask(run)
         self.axis_of: dict[str, str] = {}
         self._row: _Row | None = None
         self._known: tuple[int | None, int] = (None, 0)  # a count of the client's, and the run's step at that count
+
+    def _ask(self, run: Any) -> int:
+        try:
+            return int(run.step)
+        except TimeoutError:  # a service that is stuck must not hold up every later step as well
+            self._trusts_count = True
+            return _count(run) or 0
 
     def _position(self, run: Any) -> int:
         count = _count(run)
         if self._trusts_count:
             return count or 0
         if count is None or count != self._known[0]:
-            self._known = (count, run.step)
+            self._known = (count, self._ask(run))
         return self._known[1]
 
     def open_row(self, run: Any) -> _Row:

@@ -6,12 +6,13 @@ import torch
 from torch import nn
 
 from observer import Observer, load
+from observer.measure import copies
 from observer.signals import updates
 from tests.support.toys import flat
 
 
 @pytest.fixture(autouse=True)
-def small_budget(monkeypatch):
+def small_budget(monkeypatch, each_path):
     monkeypatch.setattr(updates, "COPY_BUDGET", 0)
 
 
@@ -31,11 +32,11 @@ def record(model, optimizer, losses, **options):
 
 @pytest.mark.parametrize("shape", [(50257, 768), (768, 3072), (100_000, 1), (64, 64, 3, 3), (1_000_003,), (5, 40_000)])
 def test_a_sample_stays_inside_and_meets_every_row(shape):
-    sample = updates.sample_of(shape)
+    sample = copies.sample_of(shape)
     if sample is None:
-        assert shape[-1] <= updates.RUN
+        assert shape[-1] <= copies.RUN
         return
-    picked = (np.arange(sample.runs)[:, None] * sample.stride + np.arange(updates.RUN)).ravel()
+    picked = (np.arange(sample.runs)[:, None] * sample.stride + np.arange(copies.RUN)).ravel()
     assert picked[-1] < np.prod(shape) and len(np.unique(picked)) == len(picked)
     assert len(shape) == 1 or len(np.unique(picked // np.prod(shape[1:]))) == shape[0]
 
@@ -70,7 +71,7 @@ def test_one_moving_row_of_an_embedding_is_seen(sparse):
 
 def test_a_sample_alone_never_says_that_nothing_moved():
     model = nn.Linear(512, 512, bias=False)
-    unsampled = lambda: model.weight.view(-1)[updates.RUN]  # noqa: E731
+    unsampled = lambda: model.weight.view(-1)[copies.RUN]  # noqa: E731
     nothing, everything = (lambda: 0 * model.weight.sum()), (lambda: model.weight.sum())
     losses = [unsampled, nothing, everything, unsampled, unsampled, nothing]
     run, truth = record(model, torch.optim.SGD(model.parameters(), lr=0.5), losses)

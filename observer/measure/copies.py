@@ -1,0 +1,131 @@
+"""Copies of tensors, or of fixed samples of them, from which their later change is found."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from observer.measure.meter import ABSENT, Local, Measured, Meter
+from observer.summary import Floats, Ints
+
+if TYPE_CHECKING:
+    from observer.measure.cpu import Follower
+
+RUN = 4  # neighbouring values of a sample, which cost no more to fetch than one
+FEWEST_RUNS = 2048
+MOST_RUNS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Runs of values, evenly spaced through a tensor's flat order."""
+
+    runs: int
+    stride: int
+
+    def places(self) -> Ints:
+        return (np.arange(self.runs)[:, None] * self.stride + np.arange(RUN)).ravel()
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sampled values of a contiguous tensor, as a view."""
+        return tensor.as_strided((self.runs, RUN), (self.stride, 1))
+
+
+@cache
+def sample_of(shape: tuple[int, ...]) -> Sample | None:
+    """A sample that meets every row, since an embedding may move in a few rows only, and all columns alike.
+
+    None for a tensor that is no larger than its sample would be.
+    """
+    size = math.prod(shape)
+    stride = size // min(max(FEWEST_RUNS, shape[0] if len(shape) > 1 else 0), MOST_RUNS)
+    while stride > RUN and math.gcd(stride, size) > 1:
+        stride -= 1
+    return Sample((size - RUN) // stride + 1, stride) if stride > RUN else None
+
+
+def _picker(
+    meter: Meter, index: int, local: torch.Tensor, sample: Sample | None
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that gives what this rank holds of a sample. The same values are sampled under any sharding."""
+    if sample is None:
+        return lambda tensor: tensor
+    if meter.team is None and local.is_contiguous():
+        return sample.of
+    places = torch.from_numpy(meter.locate(index, sample.places())).to(local.device)
+    return lambda tensor: tensor.take(places)
+
+
+class Copies:
+    """Room for the values of some shards, or of a sample of each. Later calls take shards of the same shapes."""
+
+    def __init__(self, meter: Meter, shards: Sequence[Any], samples: Sequence[Sample | None]) -> None:
+        self._meter = meter
+        self._pickers = {
+            index: _picker(meter, index, each, samples[index]) for index, each in enumerate(shards) if each is not None
+        }
+        self.tensors = Local([None] * len(shards))
+        self._sizes = np.full(len(shards), ABSENT, np.int64)
+        # A GPU handles a list in one launch only if its tensors are dense and of one kind.
+        self._batches: dict[object, list[int]] = defaultdict(list)
+        with torch.inference_mode(False):
+            for index, pick in self._pickers.items():
+                part = pick(shard := shards[index])
+                # float32 at least: the difference of two narrower numbers does not fit their format.
+                self.tensors[index] = part.new_empty(part.shape, dtype=torch.promote_types(part.dtype, torch.float32))
+                self._sizes[index] = part.numel()
+                self._batches[shard.dtype, shard.device, shard.is_contiguous(), samples[index] is None].append(index)
+        self._strides = [sample.stride if (sample := samples[index]) else 0 for index in self._pickers]
+        self._shapes = [shards[index].shape for index in self._pickers]
+        self._may_follow = meter.team is None and meter.can_pair([shards[index] for index in self._pickers])
+        self._follower: tuple[object, Follower] | None = None  # and where the tensors were when it was made
+
+    def _follow(self, shards: Sequence[Any], *, subtract: bool) -> Measured[Floats] | None:
+        """The work in one pass of a kernel, where that is possible."""
+        if not self._may_follow:
+            return None
+        present = [shards[index] for index in self._pickers]
+        where = [(each.data_ptr(), each.shape, each.dtype, each.is_contiguous()) for each in present]
+        if self._follower is None or self._follower[0] != where:
+            if [each.shape for each in present] != self._shapes or not self._meter.can_pair(present):
+                return None
+            from observer.measure.cpu import Follower
+
+            copies = [each for each in self.tensors if each is not None]
+            self._follower = where, Follower(present, copies, self._strides, RUN)
+        norms = np.zeros(len(shards))
+        norms[self._sizes != ABSENT] = self._follower[1](present, subtract=subtract)
+        return Measured(norms, self._sizes)
+
+    def _pairs(self, shards: Sequence[Any]) -> Iterator[tuple[list[Any], list[torch.Tensor]]]:
+        """Lists of copies, and of the present values that they are taken from."""
+        for batch in self._batches.values():
+            yield [self.tensors[index] for index in batch], [self._pickers[index](shards[index]) for index in batch]
+
+    def take(self, shards: Sequence[Any]) -> Measured[Floats] | None:
+        """Copy the present values. Gives the copies' L2 norms if those came at no cost."""
+        if (found := self._follow(shards, subtract=False)) is None:
+            with torch.no_grad():
+                for copies, parts in self._pairs(shards):
+                    torch._foreach_copy_(copies, parts)
+        return found
+
+    def subtract(self, shards: Sequence[Any], *, signed: bool) -> Measured[Floats] | None:
+        """Turn the copies into the change since `take`, or unless `signed` perhaps its negative.
+
+        Gives their L2 norms if those came at no cost.
+        """
+        if (found := self._follow(shards, subtract=True)) is None:
+            with torch.no_grad():
+                for copies, parts in self._pairs(shards):
+                    torch._foreach_sub_(copies, parts)
+                    if signed:
+                        torch._foreach_neg_(copies)
+        return found
