@@ -34,7 +34,9 @@ class Sample:
         return (np.arange(self.runs)[:, None] * self.stride + np.arange(RUN)).ravel()
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sampled values of a contiguous tensor, as a view."""
+        """The sampled values; a view, unless an optimizer has given the tensor another layout."""
+        if not tensor.is_contiguous():
+            return tensor.take(torch.from_numpy(self.places()).to(tensor.device)).view(self.runs, RUN)
         return tensor.as_strided((self.runs, RUN), (self.stride, 1))
 
 
@@ -106,6 +108,8 @@ class Copies:
 
     def _pairs(self, shards: Sequence[Any]) -> Iterator[tuple[list[Any], list[torch.Tensor]]]:
         """Lists of copies, and of the present values that they are taken from."""
+        if [shards[index].shape for index in self._pickers] != self._shapes:
+            raise ValueError("a parameter changed its shape during the step")
         for batch in self._batches.values():
             yield [self.tensors[index] for index in batch], [self._pickers[index](shards[index]) for index in batch]
 

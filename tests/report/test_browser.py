@@ -71,7 +71,8 @@ def test_a_comparison_opens_on_the_answer_and_its_controls_work(visit, tmp_path)
     assert medians == pytest.approx([np.median(np.abs(each("layers.7", 40))) for each in (normal, widened)], rel=0.02)
     assert traces(page, "loss")[0]["y"] == pytest.approx([1 + 1 / (1 + step) for step in range(41)], rel=1e-5)
     assert traces(page, "rate")[0]["y"] == pytest.approx([0.001] * 41, rel=1e-5)
-    assert page.locator("#heat image").count() == 4
+    for panel in ("xy", "x2y"):
+        assert page.locator(f"#heat .subplot.{panel} image").first.get_attribute("href").startswith("data:image/png")
     for plot in ("histogram", "bands", "series", "loss", "rate"):
         assert all(layout(page, plot, axis, "title")["text"] for axis in ("xaxis", "yaxis"))
 

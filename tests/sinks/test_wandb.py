@@ -154,13 +154,14 @@ def test_a_disabled_run_is_quiet(recwarn):
     assert not [each for each in recwarn if each.category is ObserverWarning]
 
 
-def test_a_finished_run_or_a_failing_sink_warns_once_and_the_rest_goes_on(wandb_run):
+def test_a_finished_run_or_a_failing_sink_warns_once_and_the_rest_goes_on(wandb_run, monkeypatch):
     class Failing(Memory):
         def log(self, values, step):
             raise ConnectionError("down")
 
     observer = Observer(G(), run=wandb_run, sinks=[Failing(), sink := Memory()])
     wandb_run.finish()
+    monkeypatch.setattr(type(wandb_run), "step", property(lambda _: pytest.fail("this waits for 30 seconds")))
     with pytest.warns(ObserverWarning) as caught:
         for _ in range(3):
             observer.log_weight_norm()
