@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
 from itertools import pairwise
 from typing import TypeVar
 
@@ -15,6 +11,7 @@ import torch
 
 from observer.measure import kernels, lanes, pair_kernels
 from observer.measure.portable import float32_edges
+from observer.measure.threads import together
 from observer.measure.transfer import Later, Transfer
 from observer.summary import Floats, Ints, Summary
 
@@ -27,15 +24,6 @@ SCATTERED = 8  # the cost of a value of a sample, which is fetched with a cache 
 SHARES_PER_THREAD = 16  # enough to even out threads that start late or run slowly
 
 R = TypeVar("R")
-
-
-@cache
-def _pool(helpers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(helpers, thread_name_prefix="observer")
-
-
-if hasattr(os, "register_at_fork"):  # a forked child inherits the pool, but none of its threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> Ints:
@@ -73,21 +61,13 @@ def _run(kernel: Callable[[Ints], R], shares: list[Ints], tensors: Sequence[torc
     """Run a kernel over the shares of some tensors; give each share with its result, in order."""
     if len(shares) == 1:
         return [(shares[0], kernel(shares[0]))]
-    threads = torch.get_num_threads()
     queue, results = iter(enumerate(shares)), dict[int, R]()
 
-    def work(keep_alive: Sequence[torch.Tensor]) -> None:  # an interrupted caller may drop the tensors
+    def work(keep_alive: Sequence[torch.Tensor] = tensors) -> None:  # an interrupted caller may drop the tensors
         for index, share in queue:
             results[index] = kernel(share)
 
-    helpers = []
-    with suppress(RuntimeError):  # no new work is taken while the interpreter exits
-        for _ in range(min(threads, len(shares)) - 1):
-            helpers.append(_pool(threads - 1).submit(work, tensors))
-    work(tensors)
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    together(work, len(shares))
     return [(share, results[index]) for index, share in enumerate(shares)]
 
 
