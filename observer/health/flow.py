@@ -9,11 +9,17 @@ import numpy as np
 
 from observer.health.findings import Finding
 from observer.health.frame import Frame, and_others, highest, times
-from observer.health.memory import Streak
+from observer.health.memory import History, Streak
 from observer.health.progress import Progress
 
 FEWEST_UNITS = 8  # of fewer, as in a LoRA's bottleneck, most may look dead by chance
 CLIFF = 100.0  # a change between neighbours that is no longer gradual
+
+
+def _has_fitted(frame: Frame) -> bool:
+    """Late in a fit the first blocks may reach their optimum while the last ones still sharpen the output."""
+    usual = History(frame.memory, "loss", per_block=False).usual[0]
+    return frame.loss is not None and bool(0 <= frame.loss < 0.1 * usual)
 
 
 def depth(frame: Frame, progress: Progress) -> Iterator[Finding]:
@@ -38,7 +44,8 @@ def depth(frame: Frame, progress: Progress) -> Iterator[Finding]:
         # One odd first block, such as an embedding with tiny weights before a norm, is no trend.
         far = gaps >= math.sqrt(factor)
         holds = bool(far[0] and far[1] and gaps[: far.argmin()].max() >= factor)
-        count = streak.advance(frame.step, holds and counts, holds)[0]
+        excused = kind == "vanishing_gradients" and _has_fitted(frame)
+        count = streak.advance(frame.step, holds and counts and not excused, holds)[0]
         if not count >= (limits.patience if knows_lr else limits.idle_steps):
             continue
         told = frame.memory.stamps(f"told/{kind}", per_block=False)

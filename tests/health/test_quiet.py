@@ -3,12 +3,13 @@
 import math
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from observer import Observer, diagnose
-from tests.health.loops import Net, train
+from tests.health.loops import Net, record, replay, train
 
 pytestmark = pytest.mark.filterwarnings("error::observer.alerting.AlertWarning")
 
@@ -55,6 +56,13 @@ def test_convergence_to_the_last_bit(kind, lr):
 
     assert not train(model, kind(model.parameters(), lr), 500, loss=loss)
     assert min(losses) < 1e-12
+
+
+@pytest.mark.parametrize(("last_loss", "kinds"), [(0.02, []), (5.0, ["vanishing_gradients"])])
+def test_first_blocks_that_converge_before_the_last(last_loss, kinds):
+    losses, early = np.geomspace(5, last_loss, 200), np.geomspace(1, 1e-6, 200)
+    records = [record(step, gradient=np.array([early[step]] * 3 + [1]), loss=losses[step]) for step in range(200)]
+    assert [alert.kind for alert in replay(records)] == kinds
 
 
 def test_hinge_loss_that_is_met():
