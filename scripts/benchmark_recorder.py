@@ -26,9 +26,11 @@ from workloads import MIB, backward, extra_memory, gpt2, resident
 from observer import Observer, load
 from observer.demo.gpt import SmallGPT, python_docs
 from observer.measure import transfer
+from observer.signals.activations import Activations
 
 EVERY = 50
 HEADER = ("What", "Result", "Target", "")
+Loss = Callable[[nn.Module], torch.Tensor]  # runs a forward and a backward pass
 
 
 def row(what: str, value: float, unit: str, limit: float | None = None) -> tuple[str, ...]:
@@ -39,7 +41,7 @@ def row(what: str, value: float, unit: str, limit: float | None = None) -> tuple
 class Loop:
     """AdamW training that clocks the time spent in `Observer.step` and in the Observer's optimizer hooks."""
 
-    def __init__(self, model: nn.Module, loss: Callable[[nn.Module], torch.Tensor], **options: object) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, **options: object) -> None:
         self.model, self._loss, self.inside = model, loss, 0.0
         self.optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
         self.observer = Observer(model, self.optimizer, strict=True, **options) if options else None
@@ -63,7 +65,7 @@ class Loop:
         self.inside += time.perf_counter() - start - self._own
 
 
-def with_monitorch(model: nn.Module, loss: Callable[[nn.Module], torch.Tensor]) -> Loop:
+def with_monitorch(model: nn.Module, loss: Loss) -> Loop:
     loop = Loop(model, loss)
     lenses = [ParameterGradientGeometry(), ParameterNorm(), ParameterUpdateGeometry(loop.optimizer)]
     with contextlib.redirect_stdout(None):
@@ -71,16 +73,36 @@ def with_monitorch(model: nn.Module, loss: Callable[[nn.Module], torch.Tensor]) 
     return loop
 
 
-def added_shares(model: nn.Module, loss: Callable[[nn.Module], torch.Tensor], rounds: int) -> dict[str, float]:
-    """Whole steps side by side: the plain one's seconds, and what each tool adds to it, as a share."""
+def snapshot_shares(model: nn.Module, loss: Loss, rounds: int) -> dict[str, float]:
+    """A plain step's seconds, and the time in the Observer on a snapshot step as a percentage of them."""
     loops = {
         "plain": Loop(copy.deepcopy(model), loss),
         "activations": Loop(copy.deepcopy(model), loss, name="activations", activations=True, every=1),
         "snapshot": Loop(copy.deepcopy(model), loss, name="snapshot", every=1),
-        "monitorch": with_monitorch(copy.deepcopy(model), loss),
     }
+
+    def clocked(hook: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: object) -> None:
+            start = time.perf_counter()
+            hook(*arguments)
+            loops["activations"].inside += time.perf_counter() - start
+
+        return call
+
+    hooks = {name: clocked(getattr(Activations, name)) for name in ("_output", "_gradient")}
+    with mock.patch.multiple(Activations, **hooks):
+        for loop in loops.values():
+            loop()
+            loop.inside = 0.0
+        plain = side_by_side(loops, rounds)["plain"]
+    return {name: 100 * loop.inside / (rounds + 1) / plain for name, loop in loops.items()} | {"plain": plain}
+
+
+def monitorch_seconds(model: nn.Module, loss: Loss, rounds: int) -> float:
+    """What its lenses add to a whole step. Their work does not depend on the batch."""
+    loops = {"plain": Loop(copy.deepcopy(model), loss), "monitorch": with_monitorch(copy.deepcopy(model), loss)}
     times = side_by_side(loops, rounds)
-    return {name: each if name == "plain" else 100 * (each / times["plain"] - 1) for name, each in times.items()}
+    return times["monitorch"] - times["plain"]
 
 
 def size_of(directory: Path) -> int:
@@ -90,7 +112,8 @@ def size_of(directory: Path) -> int:
 def on_gpt2() -> None:
     model, rows = gpt2()
     batches = iter(rows.repeat(4, 1))
-    whole = added_shares(model, lambda model: backward(model, torch.stack([next(batches) for _ in range(4)])), 5)
+    whole = snapshot_shares(model, lambda model: backward(model, torch.stack([next(batches) for _ in range(4)])), 3)
+    monitorch = monitorch_seconds(model, lambda model: backward(model, next(batches)[None, :8]), 15)
     # The recorder's work does not depend on the batch, so a whole interval is run on small ones.
     loop, reads = Loop(model, lambda model: backward(model, next(batches)[None, :32]), every=EVERY), []
     for _ in range(3):
@@ -121,7 +144,7 @@ def on_gpt2() -> None:
         ),
         row("GPT-2, a snapshot step", whole["snapshot"], "% of a step"),
         row("GPT-2, a snapshot step with activations", whole["activations"], "% of a step", 15),
-        row("GPT-2, monitorch's gradient, weight and update lenses", whole["monitorch"], "% of a step"),
+        row("GPT-2, monitorch's gradient, weight and update lenses", 100 * monitorch / whole["plain"], "% of a step"),
         row("GPT-2, memory of a new Observer over a snapshot and a step", memory, " MiB", round(allowed)),
         row("GPT-2, the record", megabytes, " MB for 1,000 steps", 25),
     ]
@@ -151,29 +174,33 @@ def on_small_gpt() -> None:
         (value := model(rows[torch.randint(len(rows), (16,))])).backward()
         return value.detach()
 
-    whole, loop = added_shares(SmallGPT(), loss, 40), Loop(SmallGPT(), loss, every=EVERY)
+    whole, loop = snapshot_shares(SmallGPT(), loss, 40), Loop(SmallGPT(), loss, every=EVERY)
+    monitorch = monitorch_seconds(SmallGPT(), loss, 100)
     loop()
     loop.inside, start = 0.0, time.perf_counter()
     for _ in range(1000):
         loop()
     share = 100 * loop.inside / (time.perf_counter() - start - loop.inside)
-    long, levels = Loop(SmallGPT(8, 1, 1), lambda model: model(rows[:1, :8]).backward(), name="long"), []
-    for steps in (1000, 9000):
-        for _ in range(steps):
-            long()
-        levels.append(resident() / MIB)
     table = [
         row(f"small GPT, defaults, a {whole['plain'] * 1e3:.0f} ms step", share, "% of a step", 3),
         row("small GPT, a snapshot step", whole["snapshot"], "% of a step"),
         row("small GPT, a snapshot step with activations", whole["activations"], "% of a step", 15),
-        row("small GPT, monitorch's three lenses", whole["monitorch"], "% of a step"),
+        row("small GPT, monitorch's three lenses", 100 * monitorch / whole["plain"], "% of a step"),
         *(
             row(f"host transfers, {depth} transformer blocks", transfers_a_step(depth), " a step", 1)
             for depth in (2, 20)
         ),
-        row("memory gained from step 1,000 to step 10,000", levels[1] - levels[0], " MiB", 2),
     ]
     print_table(HEADER, table)
+
+
+def over_a_long_run() -> None:
+    loop, levels = Loop(SmallGPT(8, 1, 1), lambda model: model(torch.randint(99, (1, 8))).backward(), every=EVERY), []
+    for steps in (1000, 9000):
+        for _ in range(steps):
+            loop()
+        levels.append(resident() / MIB)
+    print_table(HEADER, [row("memory gained from step 1,000 to step 10,000", levels[1] - levels[0], " MiB", 2)])
 
 
 def sampling_error() -> None:
@@ -206,7 +233,8 @@ def sampling_error() -> None:
 
 
 def main() -> None:
-    tables = {"gpt2": on_gpt2, "small": on_small_gpt, "sampling": sampling_error}
+    # The long run comes first, since what the others leave with the allocators would blur it.
+    tables = {"long": over_a_long_run, "gpt2": on_gpt2, "small": on_small_gpt, "sampling": sampling_error}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables, help="one table")
     only = parser.parse_args().only

@@ -75,7 +75,8 @@ def _curve(summary: Summary, *, log: bool) -> _Curve | None:
 def _quantiles_with_zeros(summary: Summary, bounds: Floats, negative: int) -> Floats:
     middles = np.concatenate([bounds[:negative].mean(axis=1), [0.0], bounds[negative:].mean(axis=1)])
     ranks = np.floor(QUANTILES * (summary.finite - 1))
-    return np.take(middles, summary.counts.cumsum().searchsorted(ranks, side="right"))
+    quantiles: Floats = middles[summary.counts.cumsum().searchsorted(ranks, side="right")]
+    return quantiles
 
 
 def overlay(summaries: Sequence[Summary | None], *, log: bool) -> Overlay:

@@ -62,7 +62,7 @@ def signs_of_life(tensor: torch.Tensor, module: nn.Module, *, is_output: bool) -
 
 def dead_units(output: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     """Which units are dead, from the `signs_of_life` of a block's output and of its gradient."""
-    non_zero, positive = output
+    non_zero, positive = output.unbind()
     if gradient is None or gradient.shape != positive.shape:
         return ~non_zero
     return ~(non_zero & (positive | gradient))
