@@ -98,11 +98,8 @@ class Summary:
         if any(nans) or any(infs):
             low, high, mean, spread = float(np.fmin.reduce(lows)), float(np.fmax.reduce(highs)), math.nan, math.nan
         else:
-            low, high, (mean, spread) = (
-                min(lows),
-                max(highs),
-                pool_moments(list(zip(sizes, means, spreads, strict=True))),
-            )
+            low, high = min(lows), max(highs)
+            mean, spread = pool_moments(list(zip(sizes, means, spreads, strict=True)))
         sketch = tally(np.concatenate(buckets), np.concatenate(counts))
         return cls(sum(sizes), sum(zeros), sum(nans), sum(infs), low, high, mean, spread, *sketch, any(estimated))
 

@@ -75,6 +75,7 @@ class Copies:
         }
         self.tensors = Local([None] * len(shards))
         self._sizes = np.full(len(shards), ABSENT, np.int64)
+        self._whole_sizes = np.array([ABSENT if each is None else each.numel() for each in shards], np.int64)
         # A GPU handles a list in one launch only if its tensors are dense and of one kind.
         self._batches: dict[object, list[int]] = defaultdict(list)
         with torch.inference_mode(False):
@@ -89,11 +90,10 @@ class Copies:
         self._may_follow = meter.team is None and meter.can_pair([shards[index] for index in self._pickers])
         self._follower: tuple[object, Follower] | None = None  # and where the tensors were when it was made
 
-    def _follow(self, shards: Sequence[Any], *, subtract: bool) -> Measured[Floats] | None:
-        """The work in one pass of a kernel, where that is possible."""
+    def _kernels(self, present: Sequence[torch.Tensor]) -> Follower | None:
+        """What does the work in one pass, where that is possible."""
         if not self._may_follow:
             return None
-        present = [shards[index] for index in self._pickers]
         where = [(each.data_ptr(), each.shape, each.dtype, each.is_contiguous()) for each in present]
         if self._follower is None or self._follower[0] != where:
             if [each.shape for each in present] != self._shapes or not self._meter.can_pair(present):
@@ -102,9 +102,12 @@ class Copies:
 
             copies = [each for each in self.tensors if each is not None]
             self._follower = where, Follower(present, copies, self._strides, RUN)
-        norms = np.zeros(len(shards))
-        norms[self._sizes != ABSENT] = self._follower[1](present, subtract=subtract)
-        return Measured(norms, self._sizes)
+        return self._follower[1]
+
+    def _measured(self, found: Floats, sizes: Ints) -> Measured[Floats]:
+        norms = np.zeros(len(sizes))
+        norms[sizes != ABSENT] = found
+        return Measured(norms, sizes)
 
     def _pairs(self, shards: Sequence[Any]) -> Iterator[tuple[list[Any], list[torch.Tensor]]]:
         """Lists of copies, and of the present values that they are taken from."""
@@ -113,23 +116,30 @@ class Copies:
         for batch in self._batches.values():
             yield [self.tensors[index] for index in batch], [self._pickers[index](shards[index]) for index in batch]
 
-    def take(self, shards: Sequence[Any]) -> Measured[Floats] | None:
-        """Copy the present values. Gives the copies' L2 norms if those came at no cost."""
-        if (found := self._follow(shards, subtract=False)) is None:
+    def take(self, shards: Sequence[Any], *, norms: bool) -> Measured[Floats] | None:
+        """Copy the present values. With `norms`, gives the whole shards' L2 norms if the same pass can find them."""
+        present = [shards[index] for index in self._pickers]
+        if (follower := self._kernels(present)) is None:
             with torch.no_grad():
                 for copies, parts in self._pairs(shards):
                     torch._foreach_copy_(copies, parts)
-        return found
+        elif norms:
+            return self._measured(follower.take(present), self._whole_sizes)
+        else:
+            follower.follow(present, subtract=False)
+        return None
 
     def subtract(self, shards: Sequence[Any], *, signed: bool) -> Measured[Floats] | None:
         """Turn the copies into the change since `take`, or unless `signed` perhaps its negative.
 
         Gives their L2 norms if those came at no cost.
         """
-        if (found := self._follow(shards, subtract=True)) is None:
-            with torch.no_grad():
-                for copies, parts in self._pairs(shards):
-                    torch._foreach_sub_(copies, parts)
-                    if signed:
-                        torch._foreach_neg_(copies)
-        return found
+        present = [shards[index] for index in self._pickers]
+        if follower := self._kernels(present):
+            return self._measured(follower.follow(present, subtract=True), self._sizes)
+        with torch.no_grad():
+            for copies, parts in self._pairs(shards):
+                torch._foreach_sub_(copies, parts)
+                if signed:
+                    torch._foreach_neg_(copies)
+        return None

@@ -98,18 +98,27 @@ class Follower:
     def __init__(
         self, tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor], strides: Sequence[int], run: int
     ) -> None:
-        self._copies, self._where = copies, (_addresses(copies), np.array(strides, np.int64), run)
-        self._shares = _shares(_cut(tensors, [each.numel() for each in copies]), SCATTERED if any(strides) else 1)
+        sizes = [each.numel() for each in copies]
+        self._copies, self._addresses, self._run = copies, _addresses(copies), run
+        self._strides, self._runs = np.array(strides, np.int64), np.array(sizes, np.int64) // run
+        self._copied = _shares(_cut(tensors, sizes), SCATTERED if any(strides) else 1)
+        self._whole = _shares(_cut(tensors))
 
-    def __call__(self, tensors: Sequence[torch.Tensor], *, subtract: bool) -> Floats:
+    def take(self, tensors: Sequence[torch.Tensor]) -> Floats:
+        """Set each copy to its tensor's values; give the L2 norms of the whole tensors."""
+
+        def kernel(share: Ints) -> Floats:
+            return pair_kernels.read_and_copy(share, self._addresses, self._strides, self._runs, self._run)
+
+        return _roots(_run(kernel, self._whole, [*tensors, *self._copies]))
+
+    def follow(self, tensors: Sequence[torch.Tensor], *, subtract: bool) -> Floats:
         """Set each copy to its tensor's values, less its own if `subtract`; give the L2 norms of the copies."""
-        return _roots(
-            _run(
-                lambda share: pair_kernels.follow(share, *self._where, subtract),
-                self._shares,
-                [*tensors, *self._copies],
-            )
-        )
+
+        def kernel(share: Ints) -> Floats:
+            return pair_kernels.follow(share, self._addresses, self._strides, self._run, subtract)
+
+        return _roots(_run(kernel, self._copied, [*tensors, *self._copies]))
 
 
 def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[list[Summary]]:

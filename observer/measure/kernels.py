@@ -15,7 +15,7 @@ from observer.measure.lanes import FLOAT16, FLOAT32, WIDTH, inlined, item_size, 
 from observer.summary import TOP_BUCKET, Floats, Ints
 
 NEAR, FAR = 512, 8192  # bytes by which prefetching leads, into the first-level cache and the second
-STREAMS = 8  # a core reads this many stretches side by side a third faster than one
+STREAMS = 4  # a core reads several stretches side by side faster than one
 MOMENT_TILE = 16384  # values that share an origin for their moments, and are read again if one is not finite
 COUNT_TILE = 1024  # values that stay in the first-level cache while they meet each edge
 FEW_EDGES = 24  # up to here, comparing a tile with each edge beats placing each value
@@ -23,24 +23,28 @@ FEW_EDGES = 24  # up to here, comparing a tile with each edge beats placing each
 Singles = NDArray[np.float32]
 
 
+@inlined
+def squares_of(address: int, length: int, kind: int) -> float:
+    """The sum of squares of a stretch of memory. No float32 squares out of float64's range."""
+    size, squares, stretch = item_size(kind), lanes.widen(lanes.splat(0.0)), length // (STREAMS * WIDTH) * WIDTH
+    for row in range(0, stretch, WIDTH):
+        for stream in range(STREAMS):
+            at = address + (stream * stretch + row) * size
+            lanes.prefetch(at + NEAR)
+            wide = lanes.widen(lanes.load(at, kind))
+            squares = squares + wide * wide
+    total: float = lanes.total(squares)
+    for rest in range(STREAMS * stretch, length):
+        total += np.float64(lanes.load_one(address + rest * size, kind)) ** 2
+    return total
+
+
 @kernel
 def sum_squares(pieces: Ints) -> Floats:
-    """Each piece's sum of squares. No float32 squares out of float64's range."""
+    """Each piece's sum of squares."""
     sums = np.empty(len(pieces))
     for index in range(len(pieces)):
-        address, length, kind = pieces[index, 0], pieces[index, 1], pieces[index, 2]
-        size = item_size(kind)
-        squares, stretch = lanes.widen(lanes.splat(0.0)), length // (STREAMS * WIDTH) * WIDTH
-        for row in range(0, stretch, WIDTH):
-            for stream in range(STREAMS):
-                at = address + (stream * stretch + row) * size
-                lanes.prefetch(at + NEAR)
-                wide = lanes.widen(lanes.load(at, kind))
-                squares = squares + wide * wide
-        total = lanes.total(squares)
-        for rest in range(STREAMS * stretch, length):
-            total += np.float64(lanes.load_one(address + rest * size, kind)) ** 2
-        sums[index] = total
+        sums[index] = squares_of(pieces[index, 0], pieces[index, 1], pieces[index, 2])
     return sums
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 import numpy as np
 
 from observer.measure import lanes
-from observer.measure.kernels import FAR, NEAR, STREAMS
+from observer.measure.kernels import FAR, NEAR, STREAMS, squares_of
 from observer.measure.lanes import FLOAT32, WIDTH, item_size, kernel
 from observer.summary import Floats, Ints
 
 RUNS_AHEAD = 16  # by which prefetching leads in a sample
+TILE = 1 << 18  # values that are still in the cache when their sample is taken
 
 
 @kernel
@@ -65,6 +66,25 @@ def follow(pieces: Ints, copies: Ints, strides: Ints, run: int, subtract: bool) 
             sums[index] = _follow_runs(first, length // run, run, gap, kind, copy, subtract)
         else:
             sums[index] = _follow_whole(address, length, kind, copy, subtract)
+    return sums
+
+
+@kernel
+def read_and_copy(pieces: Ints, copies: Ints, strides: Ints, runs: Ints, run: int) -> Floats:
+    """Fill the copies as `follow` does, from pieces that cover the whole tensors; sum the squares of all values."""
+    sums = np.zeros(len(pieces))
+    for index in range(len(pieces)):
+        address, length, kind, tensor, place = pieces[index]
+        size, stride = item_size(kind), strides[tensor]
+        if not stride:
+            sums[index] = _follow_whole(address, length, kind, copies[tensor] + 4 * place, False)
+            continue
+        for start in range(place, place + length, TILE):
+            end = min(start + TILE, place + length)
+            sums[index] += squares_of(address + (start - place) * size, end - start, kind)
+            first, last = -(-start // stride), min(-(-end // stride), runs[tensor])  # the runs that begin here
+            source, target = address + (first * stride - place) * size, copies[tensor] + 4 * run * first
+            _follow_runs(source, last - first, run, stride * size, kind, target, False)
     return sums
 
 

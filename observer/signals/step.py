@@ -94,9 +94,9 @@ class Step:
         self._has_before, weights = False, None
         if self._optimizers:
             with self._guard("measure the update"):
-                weights = tools.updates.before(self.meter, groups.parameters, self.transfer)
+                weights = tools.updates.before(self.meter, groups.parameters, self.transfer, norms=not full)
                 self._has_before = True
-        if full or weights is None:
+        if weights is None:
             self._readings["weight"] = cache(read(self.meter, groups.parameters, self.transfer, full=full))
         else:
             self._readings["weight"] = lambda: weights

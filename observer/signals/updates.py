@@ -49,7 +49,7 @@ class Updates:
         ]
         self._sizes = np.array(sizes, np.int64)
         self._suspects = self._sampled = np.array([each is not None for each in samples], np.bool_)
-        self._copies_all = not any(samples) and None not in shapes
+        self._covers_all = None not in shapes
         self._copies, self._layout = Copies(meter, shards, samples), layout
 
     def _shards(self, meter: Meter) -> Local:
@@ -63,18 +63,20 @@ class Updates:
             meter, Local(each if own else None for each, own in zip(shards, self._checked, strict=True)), transfer
         )
 
-    def before(self, meter: Meter, parameters: Sequence[nn.Parameter], transfer: Transfer) -> Reading | None:
-        """Remember the trainable weights as they are. Gives all the parameters' norms, if that took no more work."""
+    def before(
+        self, meter: Meter, parameters: Sequence[nn.Parameter], transfer: Transfer, *, norms: bool
+    ) -> Reading | None:
+        """Remember the trainable weights as they are. With `norms`, also give all norms, if one pass does both."""
         self._parameters = parameters
         self._weights = [
             each if each.requires_grad and holds_data(each) and each.layout == torch.strided else None
             for each in parameters
         ]
         self._prepare(meter, shards := self._shards(meter))
-        found = self._copies.take(shards)
+        found = self._copies.take(shards, norms=norms and self._covers_all)
         self._checked = self._suspects
         self._before = self._read_suspects(meter, shards, transfer)
-        return Reading(found.values, found.sizes) if found and self._copies_all else None
+        return Reading(found.values, found.sizes) if found else None
 
     def after(self, meter: Meter, transfer: Transfer, *, full: bool) -> Later[Reading]:
         """The change since `before`.

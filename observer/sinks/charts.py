@@ -59,11 +59,11 @@ class Charts:
     """Turns steps into rows. Of the steps that wait for a turn, the most surprising one gets it.
 
     W&B advises at most 1,000 rows and 100,000 values a minute; here each bin counts as a value. Rows are
-    kept to two a second, since each costs the training loop over a millisecond.
+    kept to one a second, since each costs the training loop over a millisecond.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._rows = _Allowance(240, 120, clock)
+        self._rows = _Allowance(240, 60, clock)
         self._numbers = _Allowance(20_000, 24_000, clock)
         self._bins = _Allowance(36_000, 20_000, clock)
         self._keys: set[str] = set()

@@ -19,19 +19,21 @@ SIZES = (1, 15, 129, 5003, 2 * cpu.SMALL_PIECE + 77)
 
 
 @each_dtype
-@pytest.mark.parametrize("scale", [1.0, 1e-4])
-def test_the_change_of_whole_tensors_and_of_samples(dtype, scale):
+@pytest.mark.parametrize(("scale", "norms"), [(1.0, False), (1.0, True), (1e-4, True)])
+def test_the_change_of_whole_tensors_and_of_samples(dtype, scale, norms, each_path):
     runs = cpu.SMALL_PIECE // RUN + 11
-    samples = [None] * len(SIZES) + [Sample(3, 7), Sample(runs, 7)]
-    tensors = [(scale * normal(size, size)).to(dtype) for size in (*SIZES, 21, 7 * runs)]
+    samples = [None] * len(SIZES) + [Sample(3, 7), Sample(runs, 7), Sample(4, 1_000_003)]
+    tensors = [(scale * normal(size, size)).to(dtype) for size in (*SIZES, 23, 7 * runs, 4_000_000)]
 
     def values():
         pairs = zip(tensors, samples, strict=True)
         return [as_float64(each)[sample.places() if sample else ...].copy() for each, sample in pairs]
 
     copies, before = Copies(Meter(Trouble(strict=True)), tensors, samples), values()
-    if found := copies.take(tensors):
-        assert found.values == pytest.approx([np.linalg.norm(each) for each in before], rel=1e-12)
+    found = copies.take(tensors, norms=norms)
+    assert bool(found) == (norms and each_path == "numba")
+    if found:
+        assert found.values == pytest.approx([np.linalg.norm(as_float64(each)) for each in tensors], rel=1e-12)
     for tensor in tensors:
         tensor.add_(normal(len(tensor)).to(dtype), alpha=scale / 3)
     found, changes = copies.subtract(tensors, signed=True), [b - a for a, b in zip(before, values(), strict=True)]
