@@ -28,7 +28,7 @@ from observer.runs.diagnosis import diagnose
 from observer.runs.run import Run
 from observer.runs.sources import load
 
-REPORTED_SEEDS = [10, 11, 12]  # the rules were tuned on seeds below 10
+REPORTED_SEEDS = [20, 21, 22]  # the rules were tuned on seeds below 20
 HELD_OUT = ("cnn", "llama", "distilgpt2")
 SIMPLE_FACTOR = 5.0
 

@@ -117,7 +117,10 @@ def _spike(frame: Frame, history: History, value: float, factor: float) -> tuple
     if len(past) < 2 * frame.limits.min_history or value < factor * (median := float(np.median(past))):
         return None
     # From the differences between neighbours, so that a trend does not pass for noise.
-    deviation = MAD_TO_DEVIATION * np.median(np.abs(np.diff(np.log(past)))) / math.sqrt(2)
+    # The latest ones count alone if they are larger: noise grows as a model leaves its first plateau.
+    moves = np.abs(np.diff(np.log(past)))
+    move = max(np.median(moves), np.median(moves[-2 * frame.limits.min_history :]))
+    deviation = MAD_TO_DEVIATION * move / math.sqrt(2)
     return (median, past) if math.log(value / median) >= frame.limits.spike_deviations * deviation else None
 
 

@@ -113,6 +113,11 @@ def test_leaving_a_plateau_is_no_spike():
     assert not replay(record(step, gradient=value) for step, value in enumerate(rise))
 
 
+def test_noise_that_grows_is_no_spike():
+    swings = np.concatenate([np.full(36, 0.01), np.linspace(0.05, 0.2, 12)]) * (-1) ** np.arange(48)
+    assert not replay(record(step, loss=loss) for step, loss in enumerate([*2.2 * np.exp(swings), 4.0]))
+
+
 def test_loss_spike_alone():
     assert brief(replay(record(step, **({"loss": 3.0} if step == 30 else {})) for step in range(40))) == [
         ("loss_spike", TOTAL)
