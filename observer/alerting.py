@@ -15,6 +15,7 @@ from observer.outputs import Outputs, is_main_rank
 from observer.records import Alert, StepRecord
 from observer.sinks.wandb import send_alert
 from observer.storage import decode_alert
+from observer.trouble import warn_user
 
 # W&B turns an alert into a mail or a Slack message. This many may go at once, and then one for each interval.
 WANDB_BURST = 3
@@ -27,7 +28,7 @@ class AlertWarning(UserWarning):
 
 def _warn(text: str) -> None:
     try:
-        warnings.warn(text, AlertWarning, stacklevel=2)
+        warn_user(text, AlertWarning)
     except AlertWarning as warning:  # a filter that makes warnings errors must not end the training
         warnings.showwarning(warning, AlertWarning, __file__, 0)
 

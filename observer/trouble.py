@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,14 @@ class SetupError(ValueError):
     """A mistake in how the Observer was set up. It is raised even when it shows up late."""
 
 
+def warn_user(message: str, category: type[Warning]) -> None:
+    """Warn at the line of the user's program that led here."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("observer", "torch", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
 class Trouble:
     """Reports each kind of trouble once."""
 
@@ -26,7 +35,7 @@ class Trouble:
         """Give advice, the first time that `topic` comes up."""
         if topic not in self._told:
             self._told.add(topic)
-            warnings.warn(message, ObserverWarning, stacklevel=2)
+            warn_user(message, ObserverWarning)
 
     def failed(self, action: str, error: Exception) -> None:
         """Report that `action`, such as "write the record", raised `error`."""

@@ -51,7 +51,7 @@ def pretrained(name: str) -> Recipe:
     try:
         import transformers
     except ImportError as error:
-        raise SetupError('--model needs transformers. In the checkout, run: pip install ".[transformers]"') from error
+        raise SetupError('--model needs transformers. Run: pip install "torch-observer[transformers]"') from error
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 

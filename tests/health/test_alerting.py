@@ -121,3 +121,11 @@ def test_watch_says_that_clipping_spreads_a_nan():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     assert brief(observer.alerts) == [("non_finite", "total_model")]
+
+
+def test_a_warning_points_at_the_users_line():
+    model = Net()
+    optimizer = torch.optim.SGD(model.layers[0].parameters())
+    with pytest.warns(UserWarning) as caught, Observer(model, optimizer) as observer:
+        steps(observer, 8)
+    assert {each.filename for each in caught} == {__file__}

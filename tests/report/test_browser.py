@@ -159,6 +159,14 @@ def test_names_that_look_like_markup_stay_text(visit, tmp_path):
     assert page.locator("body img, body a").count() == 0
 
 
+def test_long_names_keep_what_tells_them_apart(visit, tmp_path):
+    groups = [f"{side}.block.3.layer.2.DenseReluDense.wo" for side in ("encoder", "decoder")]
+    run = make_run("t5", lambda group, step: normal("layers.0", step), groups=groups)
+    page = visit(write_report([run], tmp_path / "report.html"))
+    for labels in ([row[0] for row in rows(page)], page.locator("#heat .ytick text").all_text_contents()):
+        assert sorted(label[:3] for label in labels) == ["dec", "enc", "tot"]
+
+
 def test_one_step_of_one_layer_stands_out_among_300_layers_and_5000_steps(visit, tmp_path):
     groups = [f"model.layers.{at // 6}.part{at % 6}" for at in range(300)]
     norms = np.random.default_rng(0).uniform(0.9, 1.1, (5000, 301))

@@ -115,7 +115,7 @@ function rowLabels() {
   const stride = Math.ceil((ROW * (bottom - top)) / heat.height - 1e-9);
   const picked = heat.rows.indexOf(state.group);
   const shown = count(heat.rows.length).filter((row) => row === picked || (row % stride === 0 && (picked < 0 || Math.abs(row - picked) >= stride)));
-  const text = (row) => plain(shorten(groups[heat.rows[row]].label, heat.letters));
+  const text = (row) => plain(shortenPath(groups[heat.rows[row]].label, heat.letters));
   return { tickvals: shown, ticktext: shown.map((row) => (row === picked ? `<b style="color:${theme("accent")}">${text(row)}</b>` : text(row))) };
 }
 

@@ -126,7 +126,7 @@ async function start() {
   const [library] = await Promise.all([inflate($("plotly").textContent), revive(runs)]);
   // Plotly would hand itself to a module loader, where the page is put into one that has such a loader.
   document.head.append(element("script", { textContent: `(function (define) {${new TextDecoder().decode(library)}\n}).call(window)` }));
-  setOptions($("layer"), groups.map((group, index) => [index, shorten(group.label, 44)]));
+  setOptions($("layer"), groups.map((group, index) => [index, shortenPath(group.label, 44)]));
   $("toolbar").hidden = $("layer-card").hidden = false;
   const first = groupIndex.get(report.group) ?? 0;
   const found = marks.find((mark) => mark.cause);

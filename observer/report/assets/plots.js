@@ -5,6 +5,15 @@ const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 /** Plotly reads tags and entities in any text. */
 const plain = (text) => text.replace(/[&<>]/g, (sign) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[sign]);
 const shorten = (text, most) => ([...text].length > most ? `…${[...text].slice(1 - most).join("")}` : text);
+
+/** A layer's path in `most` letters. Its parts are cut from the left, so that encoder and decoder stay apart. */
+function shortenPath(path, most) {
+  const parts = path.split(".");
+  for (let at = 0; at < parts.length - 1 && [...parts.join(".")].length > most; at++) {
+    if (!/\d/.test(parts[at])) parts[at] = [...parts[at]].slice(0, 3).join("");
+  }
+  return shorten(parts.join("."), most);
+}
 const ink = (run) => theme(`run-${run % report.colours}`);
 const faint = (hex, alpha) => `rgba(${[1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16))},${alpha})`;
 
@@ -40,7 +49,8 @@ function valueAxis(title, values, factor = 30) {
     if (value > 0 && value < Infinity) [least, most] = [Math.min(least, value), Math.max(most, value)];
   }
   const log = !negative && most > factor * least;
-  return axis(title, { type: log ? "log" : "linear", fixedrange: true, ...(log && { dtick: Math.ceil(Math.log10(most / least) / 5) }) });
+  const ticks = { dtick: most < 100 * least ? "D2" : Math.ceil(Math.log10(most / least) / 5), minorloglabels: "complete" };
+  return axis(title, { type: log ? "log" : "linear", fixedrange: true, ...(log && ticks) });
 }
 
 function plot(id, traces, layout) {

@@ -30,7 +30,7 @@ function outline(row) {
 
 function layerCell(row) {
   const found = marks.filter((mark) => mark.cause && mark.group === row.group && [0, row.run].includes(mark.run));
-  const name = element("button", { type: "button", className: "link", title: groups[row.group].name }, shorten(groups[row.group].label, 34));
+  const name = element("button", { type: "button", className: "link", title: groups[row.group].name }, shortenPath(groups[row.group].label, 34));
   return element("span", {}, name, ...found.slice(0, 2).map((mark) => element("span", { className: "number", title: mark.text }, `${mark.number}`)));
 }
 
