@@ -28,8 +28,8 @@ from observer.runs.diagnosis import diagnose
 from observer.runs.run import Run
 from observer.runs.sources import load
 
-REPORTED_SEEDS = [20, 21, 22]  # the rules were tuned on seeds below 20
-HELD_OUT = ("cnn", "llama", "distilgpt2")
+REPORTED_SEEDS = [40, 41, 42]  # the rules were tuned on seeds below 40
+HELD_OUT = ("cnn", "distilgpt2")  # no rule was changed for these
 SIMPLE_FACTOR = 5.0
 
 

@@ -15,6 +15,10 @@ from observer.summary import Floats
 STANDS_OUT = 3.0  # a rise this many times the others' belongs to one block, and not to the model
 MAD_TO_DEVIATION = 1.4826
 BUILD_UP = 4  # steps over which a spike may build up
+# One hard batch can lift a healthy run's gradient 30-fold, and a block's 200-fold. So a spike of a single step
+# needs this many times `spike_factor`, in the total or in the block that carries it. An embedding's own
+# rise proves nothing, since it depends on which tokens came up.
+LONE_TOTAL, LONE_BLOCK = 8.0, 50.0
 
 
 def _worst(rise: Floats, affected: Mask) -> int | None:
@@ -77,13 +81,15 @@ def _judge_runs(frame: Frame, by_rate: _Run, by_update: _Run, lr_rise: Floats, r
             )
             yield frame.finding("runaway", worst, found, message, by_rate.streak.start(found))
     elif far.any() and frame.is_new_episode("runaway"):
-        worst = highest(rise, affected := rise >= limits.runaway_factor)
+        affected = rise >= limits.runaway_factor
+        worst = highest(rise, affected & (update >= 0.01 * frame.weight))  # a block that barely moves is not the cause
         message = (
             f"The update is {times(rise[worst])} its usual size, and {times(update[worst] / frame.weight[worst])} the "
             "weight norm. Lower the learning rate, or clip the gradients."
         )
         since = by_update.streak.start(affected)
-        yield frame.finding("runaway", _worst(rise, affected), affected, message, since, indirect=True)
+        alike = _worst(rise, affected) is None
+        yield frame.finding("runaway", None if alike else worst, affected, message, since, indirect=True)
 
 
 def _blow_up(frame: Frame) -> Iterator[Finding]:
@@ -141,38 +147,61 @@ def _carrier(frame: Frame, history: History, factor: float) -> tuple[int | None,
     return worst, affected, f"; this block's gradient rose {times(rise[worst])}"
 
 
+def _gradient_spike(frame: Frame, totals: History, blocks: History) -> Iterator[Finding]:
+    total, factor = frame.total("gradient"), frame.limits.spike_factor
+    streak = Streak(frame.memory, "gradient_spike", per_block=False)
+    if (spike := _spike(frame, totals, total, factor)) is None:
+        streak.advance(frame.step, False)
+        return
+    median, past = spike
+    # Leaving a plateau raises the gradient too, but gradually and not as far.
+    sudden = total >= STANDS_OUT * past.max() and total >= 2 * totals.usual[0]
+    sudden = sudden and total >= factor * np.median(past[-BUILD_UP - 1 :])
+    holds = bool(sudden or total >= factor**3 * totals.usual[0] or streak.count[0] == 1)
+    steps = streak.advance(frame.step, holds)[0]
+    if not holds:
+        return
+    worst, affected, clause = _carrier(frame, blocks, factor / 2)
+    if steps == 1 and total < LONE_TOTAL * factor * median:
+        usual = blocks.median(frame.limits.min_history)
+        if (
+            worst is None
+            or frame.layout.is_embedding[worst]
+            or frame.gradient[worst] < LONE_BLOCK * factor * usual[worst]
+        ):
+            return
+    # A block's first gradient, as after unfreezing, adds to the total without any block's having risen.
+    if (clause or not frame.layout.blocks or affected.all()) and frame.is_new_episode("gradient_spike"):
+        message = (
+            f"The gradient norm jumped to {total:.3g}, {times(total / median)} its recent median{clause}. "
+            "Look at this step's batch, and clip the gradients or lower the learning rate."
+        )
+        yield frame.finding("gradient_spike", worst, affected, message, int(streak.since[0]))
+
+
+def _loss_spike(frame: Frame, loss: float, losses: History, blocks: History) -> Iterator[Finding]:
+    if not math.isfinite(loss) or (spike := _spike(frame, losses, loss, frame.limits.loss_factor)) is None:
+        return
+    median, past = spike
+    clear = loss - median >= STANDS_OUT * (past[: -min(BUILD_UP, len(past) - 1)].max() - median)
+    positive = len(past) == np.count_nonzero(~np.isnan(losses.steps))
+    if clear and positive and loss >= losses.usual[0] / 2 and frame.is_new_episode("loss_spike"):
+        worst, affected, clause = _carrier(frame, blocks, STANDS_OUT)
+        message = (
+            f"The loss jumped to {loss:.3g} from a recent median of {median:.3g}{clause}. "
+            "Look at this step's batch; if the loss stays up, go back and lower the learning rate."
+        )
+        yield frame.finding("loss_spike", worst, affected, message, frame.step)
+
+
 def spikes(frame: Frame) -> Iterator[Finding]:
-    limits, memory = frame.limits, frame.memory
+    memory, fewest = frame.memory, frame.limits.min_history
     blocks = History(memory, "gradient")
     totals, losses = History(memory, "total", per_block=False), History(memory, "loss", per_block=False)
-    total = frame.total("gradient")
-    if (spike := _spike(frame, totals, total, limits.spike_factor)) is not None:
-        median, past = spike
-        # Leaving a plateau raises the gradient too, but gradually and not as far.
-        sudden = total >= STANDS_OUT * past.max() and total >= 2 * totals.usual[0]
-        sudden = sudden and total >= limits.spike_factor * np.median(past[-BUILD_UP - 1 :])
-        if sudden or total >= limits.spike_factor**3 * totals.usual[0]:
-            worst, affected, clause = _carrier(frame, blocks, limits.spike_factor / 2)
-            # A block's first gradient, as after unfreezing, adds to the total without any block's having risen.
-            if (clause or not frame.layout.blocks or affected.all()) and frame.is_new_episode("gradient_spike"):
-                message = (
-                    f"The gradient norm jumped to {total:.3g}, {times(total / median)} its recent median{clause}. "
-                    "Look at this step's batch, and clip the gradients or lower the learning rate."
-                )
-                yield frame.finding("gradient_spike", worst, affected, message, frame.step)
+    yield from _gradient_spike(frame, totals, blocks)
     if frame.loss is not None:
-        if math.isfinite(loss := frame.loss) and (spike := _spike(frame, losses, loss, limits.loss_factor)) is not None:
-            median, past = spike
-            clear = loss - median >= STANDS_OUT * (past[: -min(BUILD_UP, len(past) - 1)].max() - median)
-            positive = len(past) == np.count_nonzero(~np.isnan(losses.steps))
-            if clear and positive and loss >= losses.usual[0] / 2 and frame.is_new_episode("loss_spike"):
-                worst, affected, clause = _carrier(frame, blocks, STANDS_OUT)
-                message = (
-                    f"The loss jumped to {loss:.3g} from a recent median of {median:.3g}{clause}. "
-                    "Look at this step's batch; if the loss stays up, go back and lower the learning rate."
-                )
-                yield frame.finding("loss_spike", worst, affected, message, frame.step)
-        losses.add(frame.step, loss, limits.min_history)
+        yield from _loss_spike(frame, frame.loss, losses, blocks)
+        losses.add(frame.step, frame.loss, fewest)
     if frame.has("gradient", "norm"):
-        blocks.add(frame.step, frame.gradient, limits.min_history)
-        totals.add(frame.step, total, limits.min_history)
+        blocks.add(frame.step, frame.gradient, fewest)
+        totals.add(frame.step, frame.total("gradient"), fewest)

@@ -39,6 +39,7 @@ class Layout:
         self.optimized = mask(lambda block: block.parameter_groups)
         self.narrow = mask(lambda block: block.dtype in ("bfloat16", "float16") or block.dtype.startswith("float8"))
         self.is_norm = mask(lambda block: "Norm" in block.kind)
+        self.is_embedding = mask(lambda block: "Embedding" in block.kind)
         self.alone = mask(lambda block: block.kind == "Parameter")
         self.sizes = np.array([np.nan if block is None else block.size for block in self.described], np.float64)
         self.routed, bias, self.adapter = np.array(list(map(_read_name, names)), np.bool_).reshape(-1, 3).T
@@ -66,7 +67,7 @@ class Layout:
         """
         columns = np.flatnonzero(chosen).tolist()
         first, last = self.described[columns[0]], self.described[columns[-1]]
-        tied = first and last and "Embedding" in first.kind and first.size == last.size
+        tied = first and last and self.is_embedding[columns[0]] and first.size == last.size
         if tied and len(columns) > 1 and columns[-1] == len(chosen) - 1 and not chosen[-2]:
             columns.pop()
         return int(next((column for column in reversed(columns) if not self._is_set_apart(column)), columns[-1]))

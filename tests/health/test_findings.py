@@ -70,10 +70,11 @@ def test_gradient_spike_names_where_it_entered():
     assert found.affected == ("layers.0", "layers.1", "layers.2")
 
 
-def test_bad_batch_is_a_spike_of_the_whole_model():
-    model, steps = Net(), iter(range(30))
-    (found,) = train(model, adam(model.parameters()), 30, loss=lambda: model.loss() * (100 if next(steps) == 25 else 1))
-    assert brief([found, *found.consequences]) == [("gradient_spike", "total_model"), ("loss_spike", "total_model")]
+@pytest.mark.parametrize(("factor", "kinds"), [(100, ["loss_spike"]), (1000, ["gradient_spike", "loss_spike"])])
+def test_bad_batch_is_a_spike_of_the_whole_model(factor, kinds):
+    model, factors = Net(), iter([1] * 25 + [factor] + [1] * 4)
+    (found,) = train(model, adam(model.parameters()), 30, loss=lambda: model.loss() * next(factors))
+    assert brief([found, *found.consequences]) == [(kind, "total_model") for kind in kinds]
 
 
 def test_nan_in_backward_names_the_boundary():

@@ -118,6 +118,33 @@ def test_noise_that_grows_is_no_spike():
     assert not replay(record(step, loss=loss) for step, loss in enumerate([*2.2 * np.exp(swings), 4.0]))
 
 
+@pytest.mark.parametrize(
+    ("gradients", "found"),
+    [
+        ({30: 30.0}, []),
+        ({30: 30.0, 32: 30.0}, []),
+        ({30: 30.0, 31: 30.0}, [(31, TOTAL)]),
+        ({30: 100.0}, [(30, TOTAL)]),
+        ({30: np.array([1, 1, 800, 1])}, [(30, "c")]),
+    ],
+)
+def test_one_hard_batch_is_no_spike(gradients, found):
+    usual = np.array([1, 1, 0.05, 1])
+    alerts = replay(record(step, gradient=usual * gradients.get(step, 1)) for step in range(40))
+    assert [(alert.kind, alert.step, alert.group) for alert in alerts] == [("gradient_spike", *each) for each in found]
+
+
+def test_an_embeddings_lone_rise_is_no_spike():
+    blocks, usual = (replace(BLOCKS[0], kind="Embedding"), *BLOCKS[1:]), np.array([0.05, 1, 1, 1])
+    rises = {30: np.array([800, 1, 1, 1])}
+    assert not replay(record(step, gradient=usual * rises.get(step, 1), blocks=blocks) for step in range(40))
+
+
+def test_a_runaway_is_not_laid_to_a_block_that_barely_moves():
+    usual, later = np.array([1e-5, 0.1, 0.1, 0.1]), np.array([1e-2, 4.0, 0.1, 0.1])
+    assert brief(replay(record(step, update=usual if step < 20 else later) for step in range(25))) == [("runaway", "b")]
+
+
 def test_loss_spike_alone():
     assert brief(replay(record(step, **({"loss": 3.0} if step == 30 else {})) for step in range(40))) == [
         ("loss_spike", TOTAL)
