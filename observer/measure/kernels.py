@@ -18,6 +18,7 @@ NEAR, FAR = 512, 8192  # bytes by which prefetching leads, into the first-level 
 STREAMS = 4  # a core reads several stretches side by side faster than one
 MOMENT_TILE = 16384  # values that share an origin for their moments, and are read again if one is not finite
 COUNT_TILE = 1024  # values that stay in the first-level cache while they meet each edge
+MOST_COUNTED = 1 << 31  # with one more piece, a count still fits 32 bits
 FEW_EDGES = 24  # up to here, comparing a tile with each edge beats placing each value
 
 Singles = NDArray[np.float32]
@@ -140,11 +141,15 @@ def _drain(table: Any, largest: float, finite: int, buckets: NDArray[np.int16], 
 
 @kernel
 def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
-    """For each piece (zeros, nans, infs, end of its sketch) and (min, max, mean, spread); then the sketches."""
+    """For each piece (zeros, nans, infs, end of its sketch) and (min, max, mean, spread); then the sketches.
+
+    Neighbouring pieces of one tensor share a sketch, which the last of them gets. So memory does not grow with it.
+    """
     tallies, figures = np.zeros((len(pieces), 4), np.int64), np.empty((len(pieces), 4))
     room = np.minimum(pieces[:, 1], 2 * TOP_BUCKET + 1).sum()
     buckets, counts, used = np.empty(room, np.int16), np.empty(room, np.int64), 0
     table, scratch = np.zeros(1 << 16, np.uint32), np.empty(WIDTH, np.float32)
+    counted, largest = 0, 0.0  # of the finite values in the table
     for index in range(len(pieces)):
         address, length, kind = pieces[index, 0], pieces[index, 1], pieces[index, 2]
         low, high, mean, deviations = np.inf, -np.inf, 0.0, 0.0
@@ -157,7 +162,10 @@ def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
             mean += gap * (more / (done + more))
             deviations += max(tile[6], 0.0) + gap * gap * done * more / (done + more)
         finite = length - tallies[index, 1] - tallies[index, 2]
-        used += _drain(table, max(abs(low), abs(high)), finite, buckets[used:], counts[used:])
+        counted, largest = counted + finite, max(largest, abs(low), abs(high)) if finite else largest
+        if index + 1 == len(pieces) or pieces[index + 1, 3] != pieces[index, 3] or counted >= MOST_COUNTED:
+            used += _drain(table, largest, counted, buckets[used:], counts[used:])
+            counted, largest = 0, 0.0
         tallies[index, 3] = used
         figures[index, 0], figures[index, 1] = (low, high) if finite else (np.nan, np.nan)
         figures[index, 2], figures[index, 3] = (

@@ -49,20 +49,25 @@ def split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     elif len(tensor) == 1:
         yield from split(tensor[0])
     else:
-        for rows in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
-            yield from split(rows)
+        height = max(1, limit // (tensor.numel() // len(tensor)))
+        for start in range(0, len(tensor), height):
+            yield from split(tensor[start : start + height])
 
 
 class _Chunks:
     """The chunks of some tensors, with scratch space: fresh temporaries would cost more than the work."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.views = [list(split(tensor.detach())) for tensor in tensors]
-        self.count = sum(map(len, self.views))
+        self._tensors = tensors
+        self.lengths = [[view.numel() for view in views] for views in self.views()]
         self.device = tensors[0].device
         self.dtype = max(map(working_dtype, tensors), key=lambda dtype: dtype.itemsize)
-        self._longest = max(view.numel() for views in self.views for view in views)
+        self._longest = max(map(max, self.lengths))
         self._scratch: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+
+    def views(self) -> Iterator[Iterator[torch.Tensor]]:
+        """Each tensor's chunks, made one by one: those of a large model would take megabytes."""
+        return (split(tensor.detach()) for tensor in self._tensors)
 
     def scratch(self, name: str, dtype: torch.dtype, length: int) -> torch.Tensor:
         if (name, dtype) not in self._scratch:
@@ -80,18 +85,15 @@ class _Chunks:
         return flat
 
     def partials(self, columns: int) -> torch.Tensor:
-        return torch.zeros(self.count, columns, dtype=self.dtype, device=self.device)
-
-    def lengths(self) -> list[list[int]]:
-        return [[view.numel() for view in views] for views in self.views]
+        return torch.zeros(sum(map(len, self.lengths)), columns, dtype=self.dtype, device=self.device)
 
 
 def power_norms(tensors: Sequence[torch.Tensor], transfer: Transfer, p: float) -> Later[Floats]:
     """Each tensor's p-norm."""
     chunks = _Chunks(tensors)
     partials = chunks.partials(2)
-    rows = iter(partials)
-    for views in chunks.views:
+    rows = (partials[index] for index in range(len(partials)))
+    for views in chunks.views():
         for view in views:
             largest, powers = next(rows).unbind()
             sizes = torch.abs(chunks.values(view), out=chunks.scratch("work", chunks.dtype, view.numel()))
@@ -99,7 +101,7 @@ def power_norms(tensors: Sequence[torch.Tensor], transfer: Transfer, p: float) -
             if p != math.inf:
                 # Relative to the largest value, no power overflows, and none that matters underflows.
                 torch.sum(sizes.div_(largest).pow_(p), 0, out=powers)
-    receive, repeats = transfer.add(partials), [len(views) for views in chunks.views]
+    receive, repeats = transfer.add(partials), list(map(len, chunks.lengths))
 
     def finish() -> Floats:
         largest, powers = receive().astype(np.float64).T
@@ -181,13 +183,13 @@ def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[list
     partials, pool = chunks.partials(8), SketchPool([tensor.numel() for tensor in tensors], chunks.device)
     ways = 1 << min(torch.get_num_threads().bit_length() - 1, 3) if tensors[0].is_cpu else 1
     table = torch.zeros(ways, SLOTS, dtype=torch.int64, device=chunks.device)
-    rows = iter(partials)
-    for views in chunks.views:
+    rows = (partials[index] for index in range(len(partials)))
+    for views in chunks.views():
         for view in views:
             _summarize_chunk(chunks, chunks.values(view), next(rows), table)
         pool.append(table.sum(0, keepdim=True))
         table.zero_()
-    receive, sketches, lengths = transfer.add(partials), pool.send(transfer), chunks.lengths()
+    receive, sketches, lengths = transfer.add(partials), pool.send(transfer), chunks.lengths
 
     def finish() -> list[Summary]:
         own_rows = np.split(receive().astype(np.float64), np.cumsum([len(own) for own in lengths[:-1]], dtype=int))
@@ -206,7 +208,7 @@ def cells(
     # Column 0 takes what lies under the first edge, which is also where non-finite values are sent.
     table = torch.zeros(len(edges), edges.shape[1] + 1, dtype=torch.int64, device=chunks.device)
     one = table.new_ones(())
-    for views, own in zip(chunks.views, rows, strict=True):
+    for views, own in zip(chunks.views(), rows, strict=True):
         for view in views:
             work, index = (chunks.scratch("work", dtype, view.numel()) for dtype in (chunks.dtype, torch.int64))
             torch.nan_to_num(chunks.values(view), -math.inf, -math.inf, -math.inf, out=work)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import observer
 from observer import Observer, ObserverWarning, summarize
 from observer.measure import cpu, kernels
-from tests.support.contract import normal
+from tests.support.contract import check_summary, normal
 from tests.support.dispatch import Operations
 from tests.support.toys import Holder, backward, mlp
 
@@ -59,6 +59,16 @@ def test_it_uses_torchs_number_of_threads_and_gets_the_same_bits(monkeypatch):
         results.append(cpu.norms(tensors, None)().tolist())
         assert len(seen) == threads
     assert results[0] == results[1]
+
+
+def test_pieces_of_one_tensor_share_a_sketch(monkeypatch):
+    monkeypatch.setattr(cpu, "PIECE", 64)
+    parts = [1e9 * normal(64), torch.full((64,), torch.nan), torch.zeros(64), 1e-9 * normal(70)]
+    tensors = [torch.cat(parts), torch.cat(parts[::-1]), torch.full((200,), torch.inf), normal(5)]
+    for summary, tensor in zip(cpu.summaries(tensors, None)(), tensors, strict=True):
+        check_summary(summary, tensor)
+    *_, buckets, counts = kernels.summarize(cpu._cut([ones := torch.ones(6400)]))
+    assert (len(buckets), counts.tolist()) == (1, [len(ones)])
 
 
 class Summarizing:
