@@ -90,7 +90,7 @@ class Copies:
         self._may_follow = meter.team is None and meter.can_pair([shards[index] for index in self._pickers])
         self._follower: tuple[object, Follower] | None = None  # and where the tensors were when it was made
 
-    def _kernels(self, present: Sequence[torch.Tensor]) -> Follower | None:
+    def _kernels(self, present: list[torch.Tensor]) -> Follower | None:
         """What does the work in one pass, where that is possible."""
         if not self._may_follow:
             return None
