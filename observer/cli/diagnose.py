@@ -46,11 +46,11 @@ def diagnose(context: click.Context, source: str, as_json: bool) -> None:
     The exit code is 0 if nothing is found, 1 if something is, and 2 on an error.
     """
     from observer.runs import diagnosis
+    from observer.runs.run import why_empty
 
     run = terminal.read(source)
     if not run.signals:  # "nothing found" would pass for a clean bill of health
-        cause = run.problems[0] if run.problems else "It is empty, or has not written a step yet."
-        raise ValueError(f"{run.name} has no norms or histograms to diagnose. {cause}")
+        raise ValueError(f"{run.name} has no norms or histograms to diagnose. {why_empty(run)}")
     with terminal.busy(f"Diagnosing {run.name}"):
         findings = diagnosis.diagnose(run)
     if as_json:

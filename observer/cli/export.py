@@ -2,41 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from observer.cli import terminal
+from observer.runs.files import replacing
 
 if TYPE_CHECKING:
     from observer.runs.run import Run
 
 FORMATS = ("csv", "parquet")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    if path.exists() and not path.is_file():  # a pipe or a device
-        with path.open("wb") as file:
-            yield file
-        return
-    path = path.resolve()
-    draft = path.with_name(f".observer-{os.getpid()}.part")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _check_names(run: Run, wanted: dict[str, tuple[str, ...]], *, histograms: bool) -> None:
@@ -99,7 +79,7 @@ def export(
         sys.stdout.buffer.flush()
     else:
         total = sum(len(run.summary_steps(signal)) for signal in signals) if histograms else 0
-        with terminal.working(f"Writing {output}") as report, _replacing(output) as file:
+        with terminal.working(f"Writing {output}") as report, replacing(output) as draft, draft.open("wb") as file:
             rows = write_table(_counted(batches, total, report), file, file_format, histograms=histograms)
     if as_json:
         terminal.print_json({"path": output, "format": file_format, "rows": rows, "problems": run.problems})

@@ -21,11 +21,10 @@ BUILD_UP = 4  # steps over which a spike may build up
 LONE_TOTAL, LONE_BLOCK = 8.0, 50.0
 
 
-def _worst(rise: Floats, affected: Mask) -> int | None:
-    """The affected block that rose most; None if all rose alike."""
+def _rose_alike(rise: Floats, affected: Mask) -> bool:
+    """Whether all blocks are affected, and none stands out."""
     worst, known = highest(rise, affected), ~np.isnan(rise)
-    alike = known.sum() > 1 and affected[known].all() and rise[worst] < STANDS_OUT * np.median(rise[known])
-    return None if alike else worst
+    return bool(known.sum() > 1 and affected[known].all() and rise[worst] < STANDS_OUT * np.median(rise[known]))
 
 
 class _Run:
@@ -88,7 +87,7 @@ def _judge_runs(frame: Frame, by_rate: _Run, by_update: _Run, lr_rise: Floats, r
             "weight norm. Lower the learning rate, or clip the gradients."
         )
         since = by_update.streak.start(affected)
-        alike = _worst(rise, affected) is None
+        alike = _rose_alike(rise, affected)
         yield frame.finding("runaway", None if alike else worst, affected, message, since, indirect=True)
 
 
@@ -130,15 +129,14 @@ def _spike(frame: Frame, history: History, value: float, factor: float) -> tuple
     return (median, past) if math.log(value / median) >= frame.limits.spike_deviations * deviation else None
 
 
-def _carrier(frame: Frame, history: History, factor: float) -> tuple[int | None, Mask, str]:
+def _carrier(frame: Frame, rise: Floats, factor: float) -> tuple[int | None, Mask, str]:
     """The block whose gradient rose most among those that weigh in the total, all that rose, and a clause."""
-    rise = frame.gradient / history.median(frame.limits.min_history)
     affected = rise >= factor
     weighty = affected & (frame.gradient >= 0.1 * np.fmax.reduce(frame.gradient))
     if not weighty.any() or len(rise) == 1:
         return (0 if len(rise) == 1 else None), affected, ""
     worst = highest(rise, weighty)
-    if _worst(np.minimum(rise, rise[worst]), affected) is None:
+    if _rose_alike(np.minimum(rise, rise[worst]), affected):
         return None, affected, ", in all blocks alike"
     # What enters the backward pass at one block lifts all those before it about as much.
     level = affected & (rise >= rise[worst] / STANDS_OUT)
@@ -161,15 +159,11 @@ def _gradient_spike(frame: Frame, totals: History, blocks: History) -> Iterator[
     steps = streak.advance(frame.step, holds)[0]
     if not holds:
         return
-    worst, affected, clause = _carrier(frame, blocks, factor / 2)
-    if steps == 1 and total < LONE_TOTAL * factor * median:
-        usual = blocks.median(frame.limits.min_history)
-        if (
-            worst is None
-            or frame.layout.is_embedding[worst]
-            or frame.gradient[worst] < LONE_BLOCK * factor * usual[worst]
-        ):
-            return
+    rise = frame.gradient / blocks.median(frame.limits.min_history)
+    worst, affected, clause = _carrier(frame, rise, factor / 2)
+    by_block = worst is not None and not frame.layout.is_embedding[worst] and not rise[worst] < LONE_BLOCK * factor
+    if steps == 1 and total < LONE_TOTAL * factor * median and not by_block:
+        return
     # A block's first gradient, as after unfreezing, adds to the total without any block's having risen.
     if (clause or not frame.layout.blocks or affected.all()) and frame.is_new_episode("gradient_spike"):
         message = (
@@ -186,7 +180,8 @@ def _loss_spike(frame: Frame, loss: float, losses: History, blocks: History) -> 
     clear = loss - median >= STANDS_OUT * (past[: -min(BUILD_UP, len(past) - 1)].max() - median)
     positive = len(past) == np.count_nonzero(~np.isnan(losses.steps))
     if clear and positive and loss >= losses.usual[0] / 2 and frame.is_new_episode("loss_spike"):
-        worst, affected, clause = _carrier(frame, blocks, STANDS_OUT)
+        rise = frame.gradient / blocks.median(frame.limits.min_history)
+        worst, affected, clause = _carrier(frame, rise, STANDS_OUT)
         message = (
             f"The loss jumped to {loss:.3g} from a recent median of {median:.3g}{clause}. "
             "Look at this step's batch; if the loss stays up, go back and lower the learning rate."

@@ -77,8 +77,7 @@ def adam_eps(frame: Frame, progress: Progress) -> Iterator[Finding]:
     # Snapshots give the factor from a block's norm to its RMS over eps, which serves for the steps between.
     factor = frame.memory.array("over eps per norm")
     if frame.has("gradient", "rms_over_eps"):
-        reached = 1 - np.nan_to_num(frame.get("gradient", "zeros") / frame.get("gradient", "count"))
-        measured = frame.get("gradient", "rms_over_eps") / np.sqrt(reached) / frame.gradient
+        measured = frame.get("gradient", "rms_over_eps") / np.sqrt(frame.reached()) / frame.gradient
         np.copyto(factor, measured, where=np.isfinite(measured) & (measured > 0))
     ratio = frame.gradient * factor
     low, streak = ratio <= frame.limits.eps_ratio, Streak(frame.memory, "adam_eps")

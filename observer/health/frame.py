@@ -59,6 +59,10 @@ class Frame:
         values = self.get(signal, "norm")
         return math.hypot(*values[~np.isnan(values)].tolist())
 
+    def reached(self) -> Floats:
+        """Each block's share of values whose gradient is not zero; 1 where that is not known."""
+        return 1 - np.nan_to_num(self.get("gradient", "zeros") / self.get("gradient", "count"))
+
     @cached_property
     def lr(self) -> Floats:
         """Each block's highest learning rate; where blocks are not described, the run's highest."""

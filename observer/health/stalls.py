@@ -114,8 +114,7 @@ def stuck_weights(frame: Frame, progress: Progress) -> Iterator[Finding]:
     unchanged = np.ones(len(found))
     if frame.has("update", "unchanged") and layout.narrow.any():
         # Rows of an embedding that got no gradient have no reason to change.
-        reached = 1 - np.nan_to_num(frame.get("gradient", "zeros") / frame.get("gradient", "count"))
-        unchanged = np.where(found, 1.0, 1 - (1 - frame.get("update", "unchanged")) / reached)
+        unchanged = np.where(found, 1.0, 1 - (1 - frame.get("update", "unchanged")) / frame.reached())
         found |= layout.narrow & trying & (effort.count >= limits.patience) & (unchanged >= limits.unchanged_share)
     if (found := frame.untold("stuck_weights", found)).any():
         column = highest(unchanged * layout.sizes, found)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from observer.report.packing import EXACT, pack
 from observer.report.subject import Subject
 from observer.report.thinning import choose_steps, surprises
 from observer.runs import distances
-from observer.runs.comparison import nearest
+from observer.runs.comparison import nearest, reach
 from observer.summary import Floats, Summary
 
 # `count` is NaN where a run lacks the group, and 0 where it has only a norm.
@@ -43,8 +41,8 @@ def _within_reach(steps: Sequence[int], stops: Sequence[int]) -> list[int | None
     """A run's nearest step to each stop; None for the stops before it began or after it ended."""
     if not steps:
         return [None] * len(stops)
-    reach = median([b - a for a, b in pairwise(steps)] or [0]) / 2
-    return [nearest(steps, stop) if steps[0] - reach <= stop <= steps[-1] + reach else None for stop in stops]
+    first, last = steps[0] - (margin := reach(steps)), steps[-1] + margin
+    return [nearest(steps, stop) if first <= stop <= last else None for stop in stops]
 
 
 def _figures(summary: Summary, *, approximate: bool) -> tuple[float, ...]:

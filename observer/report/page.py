@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -21,6 +20,7 @@ from observer.report.packing import EXACT, deflate, embeddable, pack
 from observer.report.story import Story, number, spoken, tell
 from observer.report.subject import MAIN_SIGNALS, Subject
 from observer.report.thinning import thin_series
+from observer.runs.files import replacing
 from observer.runs.run import Run
 
 # Okabe and Ito's colours, which stay apart under each kind of colour blindness.
@@ -197,17 +197,8 @@ def save(subject: Subject, path: str | os.PathLike[str], story: Story | None = N
         path /= "report.html"
     path.parent.mkdir(parents=True, exist_ok=True)
     page = render(subject, story or tell(subject)).encode()
-    if path.exists() and not path.is_file():  # a pipe or a device
-        path.write_bytes(page)
-        return path
-    target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with replacing(path) as draft:
         draft.write_bytes(page)
-        draft.replace(target)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
     return path
 
 

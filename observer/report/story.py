@@ -127,7 +127,7 @@ def _facts(index: int, name: str, subject: Subject) -> RunFacts:
     if "loss" in run.scalars:
         facts.append(f"last loss {number(next(reversed(run.scalar('loss').values())))}")
     flags = {"approximate": run.approximate, "gradients after clipping": run.after_clipping}
-    flags |= {badge: label in run.scalars and any(run.scalar(label).values()) for label, badge in _LABELS.items()}
+    flags |= {badge: run.is_labelled(label) for label, badge in _LABELS.items()}
     flags["unfinished"] = not run.finished
     return RunFacts(index, name, facts, [badge for badge, is_set in flags.items() if is_set])
 

@@ -12,7 +12,7 @@ import numpy as np
 from observer.records import Alert
 from observer.runs.comparison import RunComparison, nearest
 from observer.runs.diagnosis import diagnose
-from observer.runs.run import Run, RunError, Table, merge_orders
+from observer.runs.run import Run, RunError, Table, merge_orders, why_empty
 from observer.summary import Summary
 
 MAX_RUNS = 32
@@ -52,8 +52,7 @@ class Subject:
             comparison = RunComparison(runs)
         subject = cls(runs, comparison, signal, None if step is None else int(step))
         if not subject.groups:
-            cause = runs[0].problems[0] if runs[0].problems else "It is empty, or has not written a step yet."
-            raise RunError(f"{runs[0].name} has no norms or histograms to show. {cause}")
+            raise RunError(f"{runs[0].name} has no norms or histograms to show. {why_empty(runs[0])}")
         if signal not in subject.signals:
             if signal != "gradient":
                 raise RunError(f"No run has the signal {signal!r}. Use one of: {', '.join(subject.signals)}.")

@@ -16,7 +16,7 @@ from statistics import median
 from observer.records import TOTAL
 from observer.runs import distances
 from observer.runs.divergence import SIGNALS, TOLERANCE, Divergence, find_divergence
-from observer.runs.run import Run, RunError
+from observer.runs.run import Run, RunError, why_empty
 from observer.summary import Summary
 
 WIDE_BOUNDS = 0.1  # between `ks` and `ks_upper`: worth a note
@@ -46,6 +46,11 @@ def nearest(steps: Sequence[int], step: int) -> int:
     """The closest of some sorted steps; the earlier of two equally close."""
     at = bisect_left(steps, step)
     return min(steps[max(at - 1, 0) : at + 1], key=lambda each: abs(each - step))
+
+
+def reach(steps: Sequence[int]) -> float:
+    """How far beyond its first and last a run's sorted steps still stand for it: half their usual interval."""
+    return median([b - a for a, b in pairwise(steps)] or [0]) / 2
 
 
 def _listed(names: Sequence[str], most: int = 4) -> str:
@@ -80,8 +85,7 @@ class RunComparison:
         self._divergences: dict[float, tuple[bool, Divergence | None]] = {}
         for name, run in zip(self.names, runs, strict=True):
             if not run.signals:
-                cause = run.problems[0] if run.problems else "It is empty, or has not written a step yet."
-                raise RunError(f"{name} has no norms or histograms to compare. {cause}")
+                raise RunError(f"{name} has no norms or histograms to compare. {why_empty(run)}")
             if set(run.groups).isdisjoint(runs[0].groups):
                 raise RunError(
                     f"{self.names[0]} and {name} have no group in common: "
@@ -110,9 +114,8 @@ class RunComparison:
     def steps(self, signal: str = "gradient") -> list[int]:
         """The baseline's snapshot steps in the span that all runs cover; if there are none, the closest one."""
         own, *others = self._snapshots(signal)
-        reach = [median([b - a for a, b in pairwise(steps)] or [0]) / 2 for steps in others]
-        first = max(steps[0] - each for steps, each in zip(others, reach, strict=True))
-        last = min(steps[-1] + each for steps, each in zip(others, reach, strict=True))
+        first = max(steps[0] - reach(steps) for steps in others)
+        last = min(steps[-1] + reach(steps) for steps in others)
         return [step for step in own if first <= step <= last] or [nearest(own, round((first + last) / 2))]
 
     def aligned(self, signal: str = "gradient", step: int | None = None) -> list[int]:

@@ -228,6 +228,11 @@ class Run:
         return f"<Run {self.name!r}: {steps}, {len(self.groups)} groups, {len(self.alerts)} alerts{marks}>"
 
 
+def why_empty(run: Run) -> str:
+    """A sentence on why a run has no norms or histograms."""
+    return run.problems[0] if run.problems else "It is empty, or has not written a step yet."
+
+
 def _group_lists(many: Iterable[Rows]) -> list[tuple[str, ...]]:
     """The lists of groups in some rows. Readers share one object among rows with equal lists."""
     return list({id(figures.groups): figures.groups for rows in many for _, figures in rows}.values())
