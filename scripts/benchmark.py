@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import copy
 import os
-import tempfile
 from collections.abc import Callable
 from unittest import mock
 
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 import wandb
 from lightning.pytorch.utilities import grad_norm
-from timing import machine, print_table, side_by_side, verdict
+from timing import machine, print_table, run_tables, side_by_side, verdict
 from torch import nn
 from workloads import backward, extra_memory, gpt2
 
@@ -191,13 +190,7 @@ def main() -> None:
         "small": lambda: small_tensors(options.device),
         "scale": lambda: scale(model, options.device),
     }
-    for name, table in tables.items():
-        if options.only in (None, name):
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                wandb.init(dir=folder, settings=wandb.Settings(console="off")),
-            ):
-                table()
+    run_tables(tables, options.only)
 
 
 if __name__ == "__main__":

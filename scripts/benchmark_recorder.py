@@ -7,7 +7,6 @@ import contextlib
 import copy
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +15,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-import wandb
 from monitorch.inspector import PyTorchInspector
 from monitorch.lens import ParameterGradientGeometry, ParameterNorm, ParameterUpdateGeometry
-from timing import machine, print_table, side_by_side, verdict
+from timing import machine, print_table, run_tables, side_by_side, verdict
 from torch import nn
 from workloads import MIB, backward, extra_memory, gpt2, resident
 
@@ -239,13 +237,7 @@ def main() -> None:
     parser.add_argument("--only", choices=tables, help="one table")
     only = parser.parse_args().only
     print(f"{machine()}; torch {torch.__version__} on {torch.get_num_threads()} threads")
-    for name, table in tables.items():
-        if only in (None, name):
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                wandb.init(dir=folder, settings=wandb.Settings(console="off")),
-            ):
-                table()
+    run_tables(tables, only)
 
 
 if __name__ == "__main__":

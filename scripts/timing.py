@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,19 @@ def side_by_side(ways: Mapping[str, Callable[[], object]], rounds: int) -> dict[
             way()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+def run_tables(tables: Mapping[str, Callable[[], object]], only: str | None) -> None:
+    """Make every table, or only one, each in an offline W&B run of its own."""
+    import wandb
+
+    for name, table in tables.items():
+        if only in (None, name):
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                wandb.init(dir=folder, settings=wandb.Settings(console="off")),
+            ):
+                table()
 
 
 def machine() -> str:

@@ -1,9 +1,6 @@
 """The Numba path in the processes and installs that people have."""
 
-import os
 import shutil
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -16,15 +13,10 @@ from observer import Observer, ObserverWarning, summarize
 from observer.measure import cpu, kernels
 from tests.support.contract import check_summary, normal
 from tests.support.dispatch import Operations
+from tests.support.process import run_python
 from tests.support.toys import Holder, backward, mlp
 
 NORM = "import torch, observer; print(observer.weight_norm_fn(torch.nn.LayerNorm(9)).item())"
-
-
-def run_python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -1,6 +1,5 @@
 """Work on torch's OpenMP threads, and on the pool that stands in for them."""
 
-import subprocess
 import sys
 import threading
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 from observer.measure import threads
+from tests.support.process import run_python
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="OpenMP's threads are used on Linux")
 
@@ -39,14 +39,13 @@ def test_an_error_reaches_the_caller(meeting, on_caller):
         threads.together(work, 3)
 
 
-def run_python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stderr) == (0, "")
+def run_quietly(code):
+    assert run_python(code, timeout=200).stderr == ""
 
 
 @linux_only
 def test_no_signal_is_lost_wherever_it_strikes():
-    run_python("""
+    run_quietly("""
 import signal, torch
 from observer.measure.threads import together
 torch.set_num_threads(2)
@@ -66,7 +65,7 @@ for delay in range(300):
 @linux_only
 @pytest.mark.parametrize("early", ["", "from observer.measure.threads import together; together(int, 2)"])
 def test_a_child_of_a_plain_fork_does_not_wait_for_its_parents_threads(early):
-    run_python(f"""
+    run_quietly(f"""
 import os, signal, torch, warnings
 warnings.simplefilter("ignore")
 torch.set_num_threads(2)
@@ -83,7 +82,7 @@ assert os.wait()[1] == 0
 
 @linux_only
 def test_no_thread_is_added_to_torchs():
-    run_python("""
+    run_quietly("""
 import os, torch
 from observer.measure.threads import together
 torch.set_num_threads(2)
