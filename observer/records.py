@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import MappingProxyType
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.summary import Floats, Ints, Summary, bucket_bounds
+from observer.summary import TOP_BUCKET, Floats, Ints, Summary, bucket_bounds
 
 TOTAL = "total_model"
 
@@ -88,16 +89,23 @@ MAX_BINS = 512  # W&B's limit
 LOG_RANGE = (-48, 16)  # of log2|x|, for the fixed bins
 
 
+@lru_cache(maxsize=4)
+def _log_bins(bins: int) -> tuple[Floats, Ints]:
+    """The edges, and the bin of each bucket from 0 up."""
+    low, high = bucket_bounds(np.arange(TOP_BUCKET + 1))
+    edges = np.linspace(*LOG_RANGE, bins + 1)
+    return edges, np.searchsorted(np.exp2(edges[1:-1]), (low + high) / 2)
+
+
 def log_histogram(summary: Summary, bins: int = 64) -> Histogram:
     """Counts of log2|x| in even bins over `LOG_RANGE`, which line up across steps and runs.
 
     The outer bins also take what lies beyond them, so zeros are in the first. With 1, 2, 4 ... 64 bins the
     edges are bucket edges and the counts exact; otherwise a value within 1.6% of an edge may be on its other side.
     """
-    low, high = bucket_bounds(np.abs(summary.buckets))
-    edges = np.linspace(*LOG_RANGE, bins + 1)
-    index = np.searchsorted(np.exp2(edges[1:-1]), (low + high) / 2)
-    return Histogram(np.bincount(index, summary.counts, bins).astype(np.int64), edges)
+    edges, bin_of = _log_bins(bins)
+    counts = np.bincount(bin_of.take(np.abs(summary.buckets)), summary.counts, bins)
+    return Histogram(counts.astype(np.int64), edges.copy())
 
 
 # Keys. A section is what W&B groups charts by: the text before the first slash.

@@ -87,7 +87,7 @@ class Copies:
                 self._batches[shard.dtype, shard.device, shard.is_contiguous(), samples[index] is None].append(index)
         self._strides = [sample.stride if (sample := samples[index]) else 0 for index in self._pickers]
         self._shapes = [shards[index].shape for index in self._pickers]
-        self._may_follow = meter.team is None and meter.can_pair([shards[index] for index in self._pickers])
+        self._may_follow = meter.team is None and meter.uses_numba([shards[index] for index in self._pickers])
         self._follower: tuple[object, Follower] | None = None  # and where the tensors were when it was made
 
     def _kernels(self, present: list[torch.Tensor]) -> Follower | None:
@@ -96,7 +96,7 @@ class Copies:
             return None
         where = [(each.data_ptr(), each.shape, each.dtype, each.is_contiguous()) for each in present]
         if self._follower is None or self._follower[0] != where:
-            if [each.shape for each in present] != self._shapes or not self._meter.can_pair(present):
+            if [each.shape for each in present] != self._shapes or not self._meter.uses_numba(present):
                 return None
             from observer.measure.cpu import Follower
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from observer.measure import kernels, lanes, pair_kernels
+from observer.measure import kernels, lanes, pair_kernels, unit_kernels
 from observer.measure.portable import float32_edges
 from observer.measure.threads import together
 from observer.measure.transfer import Later, Transfer
@@ -133,6 +135,20 @@ def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Later[list
             start = end
     result = [own[0] if len(own) == 1 else Summary.merge(own) for own in parts]
     return lambda: result
+
+
+def unit_signs(tensor: torch.Tensor, axis: int, *, positive: bool) -> NDArray[np.bool_]:
+    """For each index on an axis of a contiguous tensor, whether any value is not zero.
+
+    With `positive`, a second row says whether any is positive or NaN.
+    """
+    rows, units, length = math.prod(tensor.shape[:axis]), tensor.shape[axis], math.prod(tensor.shape[axis + 1 :])
+    address, kind, wanted = tensor.data_ptr(), KINDS[tensor.dtype], int(positive)
+    if length == 1:
+        signs = unit_kernels.of_columns(address, rows, units, kind, wanted)
+    else:
+        signs = unit_kernels.of_channels(address, rows, units, length, kind, wanted)
+    return signs if positive else signs[0]
 
 
 def cells(

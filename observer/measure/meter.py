@@ -178,7 +178,7 @@ class Meter:
                     counts[row, cell - 1] += zeros
         return counts
 
-    def can_pair(self, tensors: list[torch.Tensor]) -> bool:
+    def uses_numba(self, tensors: list[torch.Tensor]) -> bool:
         """Whether the Numba kernels can read all these local tensors, each in the order of its flat values."""
         if not (tensors and tensors[0].is_cpu and paths.are_ordinary(tensors)):
             return False

@@ -215,7 +215,7 @@ class Activations:
         with self._lock:  # each device's backward pass has a thread of its own
             divisor = self.transfer.number(1.0 if scale is None else scale)
             passes.waiting.append((signal, name, self._meter.summaries([tensor], self.transfer), divisor))
-            passes.merge((signal, name), signs_of_life(tensor, module, is_output=signal == "activation"))
+            passes.merge((signal, name), signs_of_life(self._meter, tensor, module, is_output=signal == "activation"))
             if (waiting := self.transfer.waiting_bytes) >= MAX_WAITING_BYTES or not waiting:
                 self.transfer.start()
                 for each in self._passes.values():
