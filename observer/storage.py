@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -149,14 +149,23 @@ def decode_figures(batch: Any, names: dict[str, tuple[str, ...]]) -> Iterator[Fi
         yield step, signal, statistic, Figures(groups, values, estimated if len(estimated) else None)
 
 
-def _encode_sketch(summary: Summary) -> bytes:
+def _encode_sketches(summaries: Collection[Summary]) -> list[bytes]:
     """Differences of neighbours are small, and their bytes compress well when sorted by significance."""
-    pair = np.zeros((2, len(summary.buckets) + 1), np.int64)
-    pair[:, 1:] = summary.buckets, summary.counts
-    steps = pair[:, 1:] - pair[:, :-1]
-    zigzag = ((steps << 1) ^ (steps >> 63)).astype("<u8").reshape(-1)
-    width = max((int(zigzag.max(initial=0)).bit_length() + 7) // 8, 1)
-    return bytes([width]) + zigzag.view(np.uint8).reshape(-1, 8)[:, :width].T.tobytes()
+    lists = [numbers for each in summaries for numbers in (each.buckets, each.counts)]
+    ends = np.cumsum([0, *map(len, lists)])
+    size = 4 if all(each.count < 1 << 31 for each in summaries) else 8
+    # All the lists end to end, and a spare place for empty ones at the end to point to.
+    numbers = np.concatenate([*lists, [0]], dtype=f"<i{size}", casting="unsafe")
+    steps = numbers.copy()
+    steps[1:] -= numbers[:-1]
+    steps[ends] = numbers[ends]
+    zigzag = (steps << 1 ^ steps >> 8 * size - 1).view(f"<u{size}")
+    planes, sketches = zigzag.view(np.uint8).reshape(-1, size).T.copy(), []
+    bounds, largest = ends[::2].tolist(), np.maximum.reduceat(zigzag, ends[::2]).tolist()
+    for (start, end), most in zip(pairwise(bounds), largest, strict=False):
+        width = max((most.bit_length() + 7) // 8, 1) if start < end else 1
+        sketches.append(bytes([width]) + planes[:width, start:end].tobytes())
+    return sketches
 
 
 def _decode_sketch(data: bytes) -> tuple[Any, Any]:
@@ -169,7 +178,7 @@ def _decode_sketch(data: bytes) -> tuple[Any, Any]:
 def encode_summaries(step: int, signal: str, summaries: Mapping[str, Summary]) -> Any:
     """One batch with the summaries of one signal at one step."""
     fields = [[getattr(each, name) for each in summaries.values()] for name in (*_FIELDS, "estimated")]
-    sketches = [_encode_sketch(each) for each in summaries.values()]
+    sketches = _encode_sketches(summaries.values())
     columns = [[step] * len(summaries), [signal] * len(summaries), list(summaries), *fields, sketches]
     return pa.record_batch(columns, SCHEMAS["summaries"])
 

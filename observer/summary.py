@@ -209,16 +209,21 @@ def pool_moments(parts: list[tuple[int, float, float]]) -> tuple[float, float]:
     return 2 * (origin + shift), 2 * math.hypot(*halves)
 
 
+_NARROW_EDGES = bucket_of(list(NARROW_FORMATS.values()))
+_NARROW_CUTS = np.array([1 - _NARROW_EDGES, _NARROW_EDGES], np.int16)
+
+
 def narrow_shares(summaries: Sequence[Summary]) -> Floats:
     """For each summary and each of `NARROW_FORMATS`, the shares that underflow and overflow."""
-    edges = bucket_of(list(NARROW_FORMATS.values()))
-    # With the sketches end to end, each moved up by the whole range, one search serves them all.
-    moves = np.arange(len(summaries)) * (2 * TOP_BUCKET + 1)
-    buckets = np.concatenate([moves[:0], *(each.buckets + move for each, move in zip(summaries, moves, strict=True))])
-    running = np.cumsum(np.concatenate([[0], *(each.counts for each in summaries)]))
-    first, last = (running[np.searchsorted(buckets, moves[:, None, None] + ends)] for ends in (1 - edges, edges))
+    # For each format, the counts from the negative of each bound up to the bound.
+    under = np.zeros((len(summaries), *_NARROW_CUTS.shape[1:]), np.int64)
+    lengths = [len(each.buckets) for each in summaries]
+    if any(lengths):
+        running = np.concatenate([[0], *(each.counts for each in summaries)]).cumsum()
+        cuts = np.array([each.buckets.searchsorted(_NARROW_CUTS) for each in summaries])
+        reached = running[cuts + np.cumsum([0, *lengths[:-1]])[:, None, None, None]]
+        under = reached[:, 1] - reached[:, 0]
     zeros, finite = np.array([(each.zeros, each.finite) for each in summaries]).reshape(-1, 2).T[:, :, None]
-    under = last - first
     shares: Floats = (
         np.stack([under[..., 0] - zeros, finite - under[..., 1]], -1) / np.maximum(finite - zeros, 1)[..., None]
     )

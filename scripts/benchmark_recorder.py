@@ -8,6 +8,7 @@ import copy
 import os
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from workloads import MIB, backward, extra_memory, gpt2, resident
 
 from observer import Observer, load
 from observer.demo.gpt import SmallGPT, python_docs
-from observer.measure import transfer
+from observer.measure import cpu, transfer
 from observer.signals.activations import Activations
 
 EVERY = 50
@@ -72,28 +73,40 @@ def with_monitorch(model: nn.Module, loss: Loss) -> Loop:
 
 
 def snapshot_shares(model: nn.Module, loss: Loss, rounds: int) -> dict[str, float]:
-    """A plain step's seconds, and the time in the Observer on a snapshot step as a percentage of them."""
+    """A plain step's seconds, and the time in the Observer on a snapshot step as a percentage of them.
+
+    "kernels" is the part of a step with activations that goes into reading values.
+    """
     loops = {
         "plain": Loop(copy.deepcopy(model), loss),
         "activations": Loop(copy.deepcopy(model), loss, name="activations", activations=True, every=1),
         "snapshot": Loop(copy.deepcopy(model), loss, name="snapshot", every=1),
     }
 
-    def clocked(hook: Callable[..., None]) -> Callable[..., None]:
-        def call(*arguments: object) -> None:
+    seconds = Counter[str]()
+
+    def clocked(function: Callable[..., object], account: str) -> Callable[..., object]:
+        def call(*arguments: object) -> object:
             start = time.perf_counter()
-            hook(*arguments)
-            loops["activations"].inside += time.perf_counter() - start
+            result = function(*arguments)
+            seconds[account] += time.perf_counter() - start
+            return result
 
         return call
 
-    hooks = {name: clocked(getattr(Activations, name)) for name in ("_output", "_gradient")}
+    def with_activations() -> None:
+        with mock.patch.object(cpu, "_run", clocked(cpu._run, "kernels")):
+            loops["activations"]()
+
+    hooks = {name: clocked(getattr(Activations, name), "activations") for name in ("_output", "_gradient")}
     with mock.patch.multiple(Activations, **hooks):
         for loop in loops.values():
             loop()
             loop.inside = 0.0
-        plain = side_by_side(loops, rounds)["plain"]
-    return {name: 100 * loop.inside / (rounds + 1) / plain for name, loop in loops.items()} | {"plain": plain}
+        seconds.clear()
+        plain = side_by_side(loops | {"activations": with_activations}, rounds)["plain"]
+    seconds.update({name: loop.inside for name, loop in loops.items()})
+    return {name: 100 * own / (rounds + 1) / plain for name, own in seconds.items()} | {"plain": plain}
 
 
 def monitorch_seconds(model: nn.Module, loss: Loss, rounds: int) -> float:
@@ -142,6 +155,7 @@ def on_gpt2() -> None:
         ),
         row("GPT-2, a snapshot step", whole["snapshot"], "% of a step"),
         row("GPT-2, a snapshot step with activations", whole["activations"], "% of a step", 15),
+        row("of which in the kernels", whole["kernels"], "% of a step"),
         row("GPT-2, monitorch's gradient, weight and update lenses", 100 * monitorch / whole["plain"], "% of a step"),
         row("GPT-2, memory of a new Observer over a snapshot and a step", memory, " MiB", round(allowed)),
         row("GPT-2, the record", megabytes, " MB for 1,000 steps", 25),
@@ -183,6 +197,7 @@ def on_small_gpt() -> None:
         row(f"small GPT, defaults, a {whole['plain'] * 1e3:.0f} ms step", share, "% of a step", 3),
         row("small GPT, a snapshot step", whole["snapshot"], "% of a step"),
         row("small GPT, a snapshot step with activations", whole["activations"], "% of a step", 15),
+        row("of which in the kernels", whole["kernels"], "% of a step"),
         row("small GPT, monitorch's three lenses", 100 * monitorch / whole["plain"], "% of a step"),
         *(
             row(f"host transfers, {depth} transformer blocks", transfers_a_step(depth), " a step", 1)

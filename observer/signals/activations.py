@@ -6,13 +6,13 @@ import dataclasses
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils.hooks import RemovableHandle
 
 from observer.groups import Groups
@@ -91,8 +91,8 @@ class _Passes:
         for signal, name, later, scale in self.waiting[:count]:
             measured = later()
             if measured.sizes[0] >= 0 and (divisor := scale()) > 0:
-                own = self.summaries[signal]
-                own[name] = own.get(name, Summary()) + measured.values[0].scaled(1 / divisor)
+                own, summary = self.summaries[signal], measured.values[0].scaled(1 / divisor)
+                own[name] = own[name] + summary if name in own else summary
         self.waiting, self.sent = self.waiting[count:], 0
 
     def merge(self, key: tuple[str, str], signs: torch.Tensor | None) -> None:
@@ -172,7 +172,8 @@ class Activations:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Out of sight of autograd, and of selective checkpointing, which counts the operations it sees."""
-        with self._trouble.guard("read an activation"), torch.no_grad(), _disable_current_modes():
+        modes = nullcontext() if _get_current_dispatch_mode() is None else _disable_current_modes()
+        with self._trouble.guard("read an activation"), torch.no_grad(), modes:
             yield
 
     def _output(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:

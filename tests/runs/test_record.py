@@ -15,7 +15,7 @@ import pytest
 import torch
 import wandb
 
-from observer import Observer, ObserverWarning, RunError, load, storage
+from observer import Observer, ObserverWarning, RunError, Summary, load, storage, summarize
 from observer.sinks import disk
 from tests.support.contract import check_summary
 from tests.support.toys import G
@@ -185,6 +185,23 @@ def test_sketches_are_read_only_when_asked_for(saved, monkeypatch):
     assert run.series("gradient", "max") == {0: 1, 4: 5, 8: 9} and not calls
     check_summary(run.summary("gradient", "G", 8), torch.tensor([9.0, 0.0]))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("most", [1, 127, 128, 2**31 - 1, 2**31, 2**53])
+def test_sketches_of_any_size_come_back_from_one_batch(most):
+    values = summarize(torch.tensor([-3e38, -1.0, 0.0, 1e-30, 3e38]))
+    summaries = {
+        "empty first": Summary(),
+        "wide": values,
+        "many": Summary.of_zeros(most),
+        "no sketch": summarize(torch.tensor([torch.nan])),
+        "small again": values + values,
+        "empty last": Summary(),
+    }
+    found = storage.decode_summaries(storage.encode_summaries(0, "weight", summaries))
+    assert {name: (each.buckets.tolist(), each.counts.tolist()) for name, each in found.items()} == {
+        name: (each.buckets.tolist(), each.counts.tolist()) for name, each in summaries.items()
+    }
 
 
 def test_the_streams_are_plain_arrow(saved):
