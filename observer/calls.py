@@ -15,6 +15,7 @@ from torch import nn
 
 from observer import records
 from observer.groups.matching import Classes
+from observer.measure.eager import eager
 from observer.outputs import Outputs
 from observer.recorder import Recorder
 from observer.records import MAX_BINS, Figures, Snapshot, StepRecord
@@ -73,6 +74,7 @@ _UNOWNED: WeakKeyDictionary[Any, Clock] = WeakKeyDictionary()
 _UNOWNED_OUTPUTS = Outputs(Trouble())
 
 
+@eager
 def _log_histograms(
     calls: Calls | None,
     data: Mapping[Any, torch.Tensor | Iterable[torch.Tensor]],
@@ -157,6 +159,7 @@ class Calls:
         norms = query.norms(p).group_norms(query.groups, p, normalize=normalize)
         return {name: functions.as_result(norm, held[name]) for name, norm in norms.items()}
 
+    @eager
     def get_weight_norm(
         self,
         strategy: str = "all",
@@ -168,6 +171,7 @@ class Calls:
         """Each group's weight norm, as a 0-d tensor. `normalize` gives the RMS."""
         return self._get_norm("weight", strategy, no_split_classes, norm_type, normalize)
 
+    @eager
     def get_gradient_norm(
         self,
         strategy: str = "all",
@@ -179,14 +183,17 @@ class Calls:
         """Each group's gradient norm, as a 0-d tensor. `normalize` gives the RMS."""
         return self._get_norm("gradient", strategy, no_split_classes, norm_type, normalize)
 
+    @eager
     def get_weights(self, strategy: str = "all", no_split_classes: Classes = None) -> dict[str, list[torch.Tensor]]:
         """Detached CPU copies of each group's weights."""
         return self._query("weight", strategy, no_split_classes).copies()
 
+    @eager
     def get_gradients(self, strategy: str = "all", no_split_classes: Classes = None) -> dict[str, list[torch.Tensor]]:
         """Detached CPU copies of each group's gradients."""
         return self._query("gradient", strategy, no_split_classes).copies()
 
+    @eager
     def get_statistics(
         self, name: str, strategy: str = "all", no_split_classes: Classes = None
     ) -> dict[str, dict[str, torch.Tensor]]:
@@ -199,10 +206,12 @@ class Calls:
             for group, own in distributions.statistics().items()
         }
 
+    @eager
     def get_something(self, name: str, strategy: str = "all", no_split_classes: Classes = None) -> dict[str, Any]:
         """The result of `function_mapping[name]` for each group."""
         return self._apply(self._function(name), strategy, no_split_classes)
 
+    @eager
     def get_something_from_targets(self, function: Callable[[nn.Module], Any]) -> dict[str, Any]:
         """`function(module)` for each module of `target_modules`."""
         if not self._subject.target_modules:
@@ -250,6 +259,7 @@ class Calls:
             {(signal, "norm" if p == 2 else f"norm_{p:g}"): norms},
         )
 
+    @eager
     def log_gradient_norm(
         self,
         section: str = "observer/",
@@ -265,6 +275,7 @@ class Calls:
         key = partial(records.gradient_norm_key, section, desc)
         self._log_norm("gradient", key, self._query("gradient", strategy, no_split_classes), norm_type, normalize, step)
 
+    @eager
     def log_weight_norm(
         self,
         section: str = "observer/",
@@ -280,6 +291,7 @@ class Calls:
         key = partial(records.weight_norm_key, section, desc)
         self._log_norm("weight", key, self._query("weight", strategy, no_split_classes), norm_type, normalize, step)
 
+    @eager
     def log_statistics(
         self,
         strategy: str = "both",
@@ -298,6 +310,7 @@ class Calls:
         }
         self._log(values, step)
 
+    @eager
     def log_distribution(
         self,
         name: str,
@@ -322,6 +335,7 @@ class Calls:
         signal, summaries = _TENSORS.get(self._function(name), name), distributions.summaries
         self._log(values, step, describe(signal, summaries), {signal: summaries})
 
+    @eager
     def log_weights_distribution(
         self,
         bins: int = 16,
@@ -336,6 +350,7 @@ class Calls:
         """Log a histogram of each group's weights as `{section}weights/{desc}{group}`."""
         self.log_distribution("weights", bins, section, strategy, no_split_classes, desc, scale=scale, step=step)
 
+    @eager
     def log_gradients_distribution(
         self,
         bins: int = 16,

@@ -18,6 +18,7 @@ from observer.alerting import Alerting
 from observer.calls import Calls, Clock, check_step
 from observer.groups.matching import Classes, Targets
 from observer.health import Thresholds
+from observer.measure.eager import eager
 from observer.outputs import Outputs
 from observer.recorder import Recorder
 from observer.records import Alert, Snapshot, named
@@ -164,6 +165,7 @@ class Observer(Calls):
         """Where the record is. By default that is not known until something is written."""
         return self._outputs.given_directory or self._outputs.directory
 
+    @eager
     def step(
         self,
         loss: float | torch.Tensor | None = None,
@@ -203,6 +205,7 @@ class Observer(Calls):
         self._recorder.attach()
         return self
 
+    @eager
     def snapshot(self, *, signals: Sequence[str] | None = None) -> Snapshot:
         """Measure now and log nothing: `snapshot[signal][group]` is a `Summary`.
 
@@ -211,6 +214,7 @@ class Observer(Calls):
         wanted = [signals] if isinstance(signals, str) else signals
         return take_snapshot(self._subject, self._scale, self._subject.groups("both"), wanted)
 
+    @eager
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs, as plain Python values. The record is flushed up to here."""
         self._recorder.catch_up()
@@ -236,6 +240,7 @@ class Observer(Calls):
         self._alerting.load_state_dict(state["health"])
         self._outputs.resume(state["record"], state["next_call_step" if state["last_step"] is None else "next_step"])
 
+    @eager
     def close(self) -> None:
         """Remove every hook, and finish the record. The W&B run stays open."""
         if self._closed:

@@ -22,6 +22,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 from observer.groups.tree import FSDP1, FSDP2, Tree, is_a
+from observer.measure.eager import eager
 from observer.measure.meter import Tensors, as_tensors, holds_data
 from observer.measure.shards import meter_for
 from observer.measure.transfer import Transfer
@@ -37,6 +38,7 @@ EXPLODING = 100.0  # a largest norm over this
 Device = torch.device | str | int | None
 
 
+@eager
 def compute_gradient_norms(
     model: nn.Module, batch: Any, criterion: Callable[[Any, Any], torch.Tensor] | None, device: Device
 ) -> dict[str, float]:
@@ -59,6 +61,7 @@ def compute_gradient_norms(
     return _probe(model, loss, [criterion] if isinstance(criterion, nn.Module) else [])
 
 
+@eager
 def compute_gradient_norm_stats(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Gradient norms of `model(**inputs)` in training mode, with a verdict. Only tensor entries are passed.
 
@@ -95,6 +98,7 @@ def compute_gradient_norm_stats(model: nn.Module, inputs: Mapping[str, Any]) -> 
     }
 
 
+@eager
 def grad_norm(parameters: torch.Tensor | Iterable[torch.Tensor], norm_type: float | str = 2.0) -> torch.Tensor | None:
     """The p-norm of all the gradients, as they are stored, as a 0-d CPU tensor; None if there are none.
 
@@ -143,6 +147,7 @@ class ParameterNorm:
         self._normalize, self._inplace = normalize, inplace
         self._recorded: dict[str, dict[str, Any]] = {}
 
+    @eager
     def process_module(self, name: str, module: nn.Module) -> None:
         """Record each attribute that the module has and that holds data, under `name`."""
         _check_module("module", module)

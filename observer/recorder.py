@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from observer.alerting import Alerting
 from observer.groups import Groups
+from observer.measure.eager import eager
 from observer.outputs import Outputs, is_main_rank
 from observer.records import Block, named
 from observer.signals.activations import Activations, is_capturing
@@ -41,11 +41,6 @@ def _depth(optimizer: Optimizer) -> int:
         depth += frame.f_code is _STEP_WRAPPER and frame.f_locals.get("self") is optimizer
         frame = frame.f_back
     return depth
-
-
-def _eager(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile from tracing a hook when the optimizer's step is compiled."""
-    return torch.compiler.disable(hook)  # type: ignore[no-any-return]
 
 
 class Recorder:
@@ -91,7 +86,7 @@ class Recorder:
         for optimizer in wanted:
             if optimizer not in self._hooks:
                 before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
-                self._hooks[optimizer] = [before(_eager(self._before_step)), after(_eager(self._after_step))]
+                self._hooks[optimizer] = [before(self._before_step), after(self._after_step)]
         if self._open is None:
             self._arm()
 
@@ -114,6 +109,7 @@ class Recorder:
             self._activations.remove()
             self._activations = None
 
+    @eager
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _depth(optimizer) > 1 or is_capturing(self._trouble):
             return None
@@ -136,6 +132,7 @@ class Recorder:
             return args, kwargs | {"closure": observed}
         return (args[0], observed, *args[2:]), kwargs
 
+    @eager
     def _gradients_ready(self, optimizer: Optimizer, loss: Any) -> None:
         if self.watching and not self._has_read(optimizer):
             is_number = isinstance(loss, float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
@@ -149,6 +146,7 @@ class Recorder:
         step = self._open
         return step is not None and optimizer not in step.stepped and bool(step.read_for & {None, optimizer})
 
+    @eager
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if _depth(optimizer) > 1 or is_capturing(self._trouble):
             return

@@ -28,7 +28,8 @@ class Moment:
 def ratio_norms(meter: Meter, moments: Sequence[Moment]) -> list[torch.Tensor]:
     """For each, a small tensor with the same L2 norm as g / sqrt(max(v, eps^2)), where v is bias-corrected."""
     gradients, seconds = [each.gradient for each in moments], [each.second for each in moments]
-    if not (meter.uses_numba(gradients + seconds) and all(each.gradient.dtype == each.second.dtype for each in moments)):
+    alike = all(each.gradient.dtype == each.second.dtype for each in moments)
+    if not (alike and meter.uses_numba(gradients + seconds)):
         return list(map(_in_chunks, moments))
     from observer.measure import cpu
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from observer.measure import merging
+from observer.measure.eager import eager
 from observer.measure.meter import Local, Measured, Meter, Tensors, as_tensors, is_distributed
 from observer.measure.team import Team
 from observer.measure.transfer import Later, Transfer
@@ -237,6 +238,7 @@ def _local_places(parameter: Any, dim: int) -> Ints:
     return places
 
 
+@eager
 def summarize(tensors: torch.Tensor | Iterable[torch.Tensor | None]) -> Summary:
     """The `Summary` of a tensor, or of all the values of several. None, lazy and meta tensors are skipped.
 

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from observer.groups import Groups
 from observer.groups.tree import Node
+from observer.measure.eager import eager
 from observer.measure.meter import Measured, Meter, is_distributed
 from observer.measure.transfer import Later, Transfer
 from observer.records import TOTAL, Snapshot
@@ -194,6 +195,7 @@ class Activations:
                 hooked = base if whole and base is not None else tensor
                 hooked.register_hook(partial(self._gradient, passes, name, module, tensor.shape))
 
+    @eager
     def _gradient(
         self, passes: _Passes, name: str, module: nn.Module, shape: torch.Size, gradient: torch.Tensor | None
     ) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from observer.measure.eager import eager
 from observer.measure.meter import Meter, Tensors, holds_data
 from observer.measure.portable import combine_norms
 from observer.measure.shards import meter_for
@@ -61,22 +62,26 @@ def _weights(module: nn.Module) -> list[nn.Parameter]:
     return [each for each in module.parameters() if each.requires_grad and holds_data(each)]
 
 
+@eager
 def weight_norm_fn(module: nn.Module) -> torch.Tensor | None:
     """The L2 norm of a module's trainable weights; None if it has none."""
     return total_norm(_weights(module))
 
 
+@eager
 def gradient_norm_fn(module: nn.Module) -> torch.Tensor | None:
     """The L2 norm of a module's gradients, as they are stored; None if it has none."""
     weights = _weights(module)
     return total_norm([each.grad for each in weights], parameters=weights)
 
 
+@eager
 def weights_fn(module: nn.Module) -> list[torch.Tensor]:
     """Detached CPU copies of a module's trainable weights."""
     return _copies(weights := _weights(module), weights)
 
 
+@eager
 def gradients_fn(module: nn.Module) -> list[torch.Tensor]:
     """Detached CPU copies of a module's gradients, as they are stored."""
     weights = _weights(module)
