@@ -153,8 +153,8 @@ def test_eight_micro_batches_are_measured_no_more_than_one(reads, manual):
         fit(module, {"dataset": None, "every": 1}, loader(8 * steps, 8 // accumulate), **options)
         return sum(reads)
 
-    # The first step of manual optimisation has to find out which backward pass is the last.
-    assert measured(8, 4) - manual * measured(8, 1) == measured(1, 4) - manual * measured(1, 1) > 0
+    assert measured(8, 1) == measured(1, 1) > 0
+    assert measured(8, 4) == measured(1, 4)
 
 
 def test_it_uses_the_loggers_run_and_axis(tmp_path):

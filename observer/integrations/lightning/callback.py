@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from observer.core import Observer
+from observer.groups import Groups
 from observer.integrations.lightning.turns import Turn, TurnCallback, scaler_of, uses_deepspeed
 from observer.integrations.options import DEEPSPEED, checked, start, step_axis
+from observer.measure.eager import eager
 from observer.signals.step import Early
+from observer.signals.subject import Subject
 from observer.trouble import Trouble
 
 STEP_KEY = "trainer/global_step"
@@ -117,7 +120,9 @@ class ObserverCallback(TurnCallback[Early]):
             with self._untoggled():
                 self.observer.optimizer = list(trainer.optimizers)
 
+    @eager
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        super().on_before_backward(trainer, pl_module, loss)
         if self._active and trainer.training and loss.numel() == 1:
             loss = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
             if (scaler := scaler_of(trainer)) is not None:
@@ -132,6 +137,10 @@ class ObserverCallback(TurnCallback[Early]):
             return total
         # Lightning has divided each by the full number of micro-batches, even in a step that has fewer.
         return total * (trainer.accumulate_grad_batches / len(self._losses))
+
+    def _watched(self, trainer: Trainer) -> list[tuple[Subject, Groups]]:
+        assert self.observer is not None
+        return [(subject := self.observer._subject, subject.groups("both"))]
 
     def _read_early(self, trainer: Trainer) -> Early | None:
         assert self.observer is not None
@@ -153,6 +162,7 @@ class ObserverCallback(TurnCallback[Early]):
             early=turn.early,
         )
 
+    @eager
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         self._losses.clear()
@@ -160,6 +170,7 @@ class ObserverCallback(TurnCallback[Early]):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self._active and self.observer is not None and self._taken:
             # The step is still open if an optimizer sat this batch out.
             with self._untoggled():

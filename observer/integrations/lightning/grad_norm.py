@@ -95,6 +95,9 @@ class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
                 _forget(trainer, self._logged)
             self._logged.clear()
 
+    def _watched(self, trainer: Trainer) -> list[tuple[Subject, Groups]]:
+        return [(subject, subject.groups("all")) for subject in self._subjects.values()]
+
     def _read_early(self, trainer: Trainer) -> dict[str, _Norms]:
         found = {}
         for section, subject in self._subjects.items():
@@ -126,6 +129,7 @@ class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         self._log(trainer)
 
     def _log(self, trainer: Trainer) -> None:

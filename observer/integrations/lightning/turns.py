@@ -1,24 +1,30 @@
 """Finds the moment at which an optimizer's gradients are whole and not yet clipped.
 
 Under automatic optimisation that is `on_before_optimizer_step`. Under manual optimisation the user has clipped
-by then, and nothing says which backward pass is the last before a step. So the gradients are read early, after
-each pass that may be the last, going by how many passes the steps so far have had.
+by then, and nothing says which backward pass is the last before a step. The steps so far say which passes may be.
+If they all agree, the gradients are read after that pass. If not, as in the first step, a tripwire after each such
+pass has them read only if they are used; where none can be laid, they are read each time.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from observer.groups import Groups
+from observer.measure.eager import eager
 from observer.signals.gradients import held_by
-from observer.signals.subject import innermost
+from observer.signals.subject import Subject, innermost
+from observer.signals.tripwire import Tripwire
+from observer.trouble import Trouble
 
 T = TypeVar("T")
 
@@ -43,17 +49,26 @@ class Turn(Generic[T]):
 class TurnCallback(Callback, Generic[T]):
     """Calls `_take_turn` once for each optimizer that steps in a training batch, however often its closure runs."""
 
+    _trouble: Trouble
+
     def __init__(self) -> None:
+        self._wire: Tripwire | None = None
         self._reset()
 
     def _reset(self) -> None:
+        self._cut()
         self._active = False
         self._taken: set[Optimizer] = set()
         self._passes = 0  # backward passes since an optimizer last stepped
-        self._fewest: int | None = None  # that any step has had
+        self._counts: set[int] = set()  # of passes, that steps have had
+        self._was_unseen = False  # a step has had a pass that Lightning did not run, which only a wire can tell
         self._early: T | None = None
         self._seen: dict[Optimizer, weakref.ref[Tensor] | None] = {}  # a gradient of each, when they were read early
         self._trainable: dict[Optimizer, list[nn.Parameter]] = {}
+
+    def _watched(self, trainer: Trainer) -> list[tuple[Subject, Groups]]:
+        """What `_read_early` reads."""
+        raise NotImplementedError
 
     def _read_early(self, trainer: Trainer) -> T | None:
         raise NotImplementedError
@@ -83,28 +98,57 @@ class TurnCallback(Callback, Generic[T]):
         self._taken.clear()
         self._early = None
 
+    @eager
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._cut()
+
+    @eager
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (self._active and trainer.training) or pl_module.automatic_optimization:
             return
         self._passes += 1
         self._early = None
-        may_be_last = self._fewest is None or self._passes >= self._fewest or trainer.is_last_batch
-        if may_be_last and not self._taken.issuperset(trainer.optimizers):
-            with self._untoggled():
-                self._early = self._read_early(trainer)
-            firsts = {optimizer: _first_gradient(optimizer) for optimizer in trainer.optimizers}
-            self._seen = {optimizer: None if each is None else weakref.ref(each) for optimizer, each in firsts.items()}
+        may_be_last = self._passes >= min(self._counts, default=0) or trainer.is_last_batch
+        if not may_be_last or self._taken.issuperset(trainer.optimizers):
+            return
+        firsts = {optimizer: _first_gradient(optimizer) for optimizer in trainer.optimizers}
+        self._seen = {optimizer: None if each is None else weakref.ref(each) for optimizer, each in firsts.items()}
+        if self._counts != {self._passes} or self._was_unseen:
+            self._lay_wire(trainer)
+        if self._wire is None:
+            self._read(trainer)
 
+    def _read(self, trainer: Trainer) -> None:
+        with self._untoggled():
+            self._early = self._read_early(trainer)
+
+    def _lay_wire(self, trainer: Trainer) -> None:
+        with self._trouble.guard("wait for the gradients' use"), self._untoggled():
+            watched = self._watched(trainer)
+            # Reading shards is collective, and the ranks need not use their gradients alike.
+            if all(subject.meter(groups).team is None for subject, groups in watched):
+                gradients = [each.grad for _, groups in watched for each in groups.parameters if each.grad is not None]
+                if Tripwire.fits(gradients):
+                    self._wire = Tripwire(gradients, partial(self._read, trainer))
+
+    def _cut(self) -> Callable[[], None] | None:
+        """Remove the wire. Gives the reading that it stood for, if that is still to do and still right."""
+        wire, self._wire = self._wire, None
+        return wire.cut() if wire else None
+
+    @eager
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if not (self._active and trainer.training):
             return
         optimizer = innermost(optimizer)
+        if read := self._cut():
+            read()
         passes, self._passes = self._passes, 0
         if optimizer in self._taken or optimizer not in trainer.optimizers:
             return
         self._taken.add(optimizer)
         if passes and not trainer.is_last_batch:  # an epoch's end may cut a step short
-            self._fewest = min(passes, self._fewest or passes)
+            self._counts.add(passes)
         if self._trainable:
             self._trainable[optimizer] = _trainable(optimizer)
         # Clipping works in place. Other tensors come from a backward pass that Lightning did not run.
@@ -112,8 +156,14 @@ class TurnCallback(Callback, Generic[T]):
         # A rank whose shards have no gradient must use its early reading too, or it would start a collective alone.
         early = self._early if gradient is None or (seen is not None and seen() is gradient) else None
         unseen = early is None and gradient is not None and not pl_module.automatic_optimization
+        self._was_unseen |= unseen
         with self._untoggled():
             self._take_turn(trainer, Turn(optimizer, early, unseen))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._cut()
 
 
 def _first_gradient(optimizer: Optimizer) -> Tensor | None:

@@ -1,0 +1,120 @@
+"""Under Lightning's manual optimisation, the last backward pass of a step is read, and no other."""
+
+import pytest
+import torch
+
+from observer import ObserverWarning, load
+from observer.integrations.lightning import GradNormMonitor, ObserverCallback
+from observer.signals.tripwire import Tripwire
+from tests.integrations import by_hand
+from tests.integrations.lightning_parts import Manual, trainer, with_scaler
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
+@pytest.fixture(autouse=True)
+def no_compiler_met(monkeypatch):
+    monkeypatch.setattr(Tripwire, "met_compiler", False)
+
+
+def by_norm(module):
+    torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+
+
+def by_value(module):
+    for each in module.parameters():
+        each.grad.data.clamp_(-0.01, 0.01)
+
+
+class Splitting(Manual):
+    """Cuts each batch of 8 rows into micro-batches. The step's gradient is the same for any number of them."""
+
+    def __init__(self, passes, clip=by_norm, between=lambda module: None):
+        super().__init__()
+        self.passes, self.clip, self.between = passes, clip, between
+
+    def training_step(self, batch, index):
+        passes = self.passes[index % len(self.passes)]
+        for x, labels in zip(batch["x"].chunk(passes), batch["labels"].chunk(passes), strict=True):
+            self.manual_backward(self.net(x, labels)["loss"] / passes)
+            self.between(self)
+        self.clip(self)
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+def fit(module, *others, **options):
+    callback = ObserverCallback(strict=True, every=2, dataset=None)
+    trainer(callback, *others, **options).fit(module, by_hand.loader(48, 8))
+    return load(callback.observer.directory)
+
+
+def true_gradients():
+    return by_hand.train(by_hand.sgd, count=48, batch_size=8, clip=0.5)[1]["gradient", by_hand.TOTAL]
+
+
+@pytest.mark.parametrize("clip", [by_norm, by_value, lambda module: None])
+@pytest.mark.parametrize("passes", [[8], [2, 8, 4]])
+def test_any_number_of_passes_is_read_as_much_as_one(reads, passes, clip):
+    one, read_for_one = fit(Splitting([1], clip), GradNormMonitor()), sum(reads)
+    reads.clear()
+    many = fit(observed := Splitting(passes, clip), GradNormMonitor())
+    assert many.series("gradient", "norm") == pytest.approx(one.series("gradient", "norm"), rel=1e-5)
+    assert many.series("gradient", "norm")[0] == pytest.approx(true_gradients()[0], rel=1e-6)
+    assert not many.after_clipping
+    # The second step's second pass is read in vain: until then, all steps had two.
+    in_vain = 2 * sum(each.numel() for each in observed.parameters()) * (len(passes) > 1)
+    assert sum(reads) == read_for_one + in_vain
+    trainer().fit(alone := Splitting(passes, clip), by_hand.loader(48, 8))
+    assert all(map(torch.equal, observed.parameters(), alone.parameters()))
+
+
+def test_a_loop_that_looks_at_its_gradients_between_passes():
+    run = fit(Splitting([2, 8, 4], between=lambda module: module.net.first.bias.grad.norm()))
+    assert run.series("gradient", "norm") == pytest.approx(true_gradients(), rel=1e-5)
+
+
+def test_a_scaler_that_unscales_is_a_first_use():
+    def unscale_and_clip(module):
+        module.trainer.precision_plugin.scaler.unscale_(module.optimizers().optimizer)
+        module.trainer.precision_plugin.scaler._per_optimizer_states.clear()  # Lightning will unscale again
+        by_norm(module)
+
+    run = fit(Splitting([4], unscale_and_clip), max_steps=1, **with_scaler(torch.amp.GradScaler("cpu", 64.0)))
+    assert run.series("gradient", "norm")[0] == pytest.approx(true_gradients()[0], rel=2e-3)  # float16
+
+
+@pytest.mark.parametrize("part", ["clipping", "network", "module"])
+def test_compiled_code(part):
+    torch.compiler.reset()
+    module = Splitting([2, 4] * 3)
+    if part == "clipping":
+        module.clip = torch.compile(by_norm, fullgraph=True, backend="aot_eager")
+    elif part == "network":
+        module.net.compile(backend="aot_eager")
+    else:
+        module = torch.compile(module, backend="aot_eager")
+    found = fit(module, max_epochs=3).series("gradient", "norm")
+    assert len(found) == 18
+    assert {step: found[step] for step in range(6)} == pytest.approx(true_gradients(), rel=1e-5)
+
+
+def test_a_further_pass_that_lightning_did_not_run_is_labelled():
+    def add_a_penalty(module):
+        module.net.first.weight.square().sum().backward()
+        by_norm(module)
+
+    with pytest.warns(ObserverWarning, match="manual_backward"):
+        run = fit(Splitting([2], add_a_penalty))
+    assert run.scalar("after_clipping") == dict.fromkeys(range(6), 1)
+
+
+def test_no_wire_outlives_a_batch_or_a_crash():
+    class Checking(Manual):
+        def on_train_batch_end(self, *_):
+            assert {type(each.grad) for each in self.parameters()} <= {torch.Tensor, type(None)}
+
+    assert fit(Checking(accumulate=3), GradNormMonitor()).steps == [2, 5]
+    with pytest.raises(ZeroDivisionError):
+        fit(module := Splitting([2], between=lambda module: 1 / 0), GradNormMonitor())
+    assert {type(each.grad) for each in module.parameters()} == {torch.Tensor}
