@@ -222,6 +222,10 @@ def sampling_error() -> None:
     for name, make in {
         "AdamW": partial(torch.optim.AdamW, lr=5e-5, fused=True),
         "SGD": partial(torch.optim.SGD, lr=1e-3),
+        "SGD with momentum": partial(torch.optim.SGD, lr=1e-3, momentum=0.9, weight_decay=1e-4),
+        "SGD with Nesterov momentum": partial(torch.optim.SGD, lr=1e-3, momentum=0.9, nesterov=True),
+        "SGD with weight decay": partial(torch.optim.SGD, lr=1e-3, weight_decay=1e-2),
+        "Adafactor": partial(torch.optim.Adafactor, lr=1e-3),
     }.items():
         (model, rows), truths = gpt2(), []
         optimizer = make(model.parameters())

@@ -116,6 +116,11 @@ class Copies:
         for batch in self._batches.values():
             yield [self.tensors[index] for index in batch], [self._pickers[index](shards[index]) for index in batch]
 
+    def samples_of(self, others: Sequence[Any]) -> Local:
+        """What would be copied of other tensors, each shaped like its shard or None."""
+        picked = (None if each is None else self._pickers[index](each.detach()) for index, each in enumerate(others))
+        return Local(None if each is None else each.contiguous() for each in picked)
+
     def take(self, shards: Sequence[Any], *, norms: bool) -> Measured[Floats] | None:
         """Copy the present values. With `norms`, gives the whole shards' L2 norms if the same pass can find them."""
         present = [shards[index] for index in self._pickers]

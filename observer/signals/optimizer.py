@@ -45,6 +45,20 @@ def _states(
                     yield place[id(parameter)], group, optimizer.state.get(parameter, {})
 
 
+def directions(
+    optimizer: Optimizer, parameters: Sequence[nn.Parameter]
+) -> dict[int, tuple[torch.Tensor | None, float | torch.Tensor]]:
+    """Just after a step of SGD, by each parameter's place: the tensor that it moved along, and at what rate."""
+    if type(optimizer) is not torch.optim.SGD:  # a subclass may move in any way
+        return {}
+    found = {}
+    for index, group, state in _states([optimizer], parameters):
+        direction = state.get("momentum_buffer") if group["momentum"] else parameters[index].grad
+        # Nesterov's step also has the gradient, whose outliers are those of the momentum.
+        found[index] = direction, group["lr"] * (1 + group["momentum"] if group["nesterov"] else 1)
+    return found
+
+
 def read_state(
     meter: Meter,
     optimizers: Sequence[Optimizer],

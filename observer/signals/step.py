@@ -156,8 +156,13 @@ class Step:
         return reduce(Reading.overlaid, (later() for later in self._gradients))
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
+        """Read what needs the gradients that the optimizer used, while they are still there."""
         self.stepped.add(optimizer)
-        if self.full:  # now, while the gradients are still there
+        if self._has_before:
+            with self._guard("measure the update"):
+                directions = optimizer_signals.directions(optimizer, self.groups.parameters)
+                self._tools.updates.guide(self.meter, directions, self.transfer)
+        if self.full:
             with self._guard("measure the Adam signals"):
                 if adam := optimizer_signals.read_adam(self.meter, [optimizer], self.groups.parameters, self.transfer):
                     self._adam = cache(adam) if self._adam is None else _both(self._adam, adam)

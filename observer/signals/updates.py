@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from observer.measure.copies import Copies, sample_of
 from observer.measure.meter import Local, Meter, holds_data
 from observer.measure.transfer import Later, Transfer
 from observer.signals.readings import Reading, read, read_norms
+from observer.summary import Floats, Summary
 
 # A tensor is small, and copied whole, up to the first of these sizes at which all the copies fit the budget.
 SMALL_SIZES = (1 << 20, 1 << 16, 1 << 13)
@@ -24,6 +26,28 @@ COPY_BUDGET = 1 << 22  # values
 def _small_size(sizes: Sequence[int]) -> int:
     fitting = (limit for limit in SMALL_SIZES if sum(size for size in sizes if size <= limit) <= COPY_BUDGET)
     return next(fitting, SMALL_SIZES[-1])
+
+
+@dataclass(frozen=True)
+class _Guide:
+    """The norms of tensors that the update should follow, whole and in the sample, and the rate of each."""
+
+    whole: Later[Reading]
+    sampled: Later[Reading]
+    rates: dict[int, Later[float]]
+
+    def improved(self, norms: Floats, of_samples: Floats) -> Floats:
+        """Better estimates than `norms`, which take each sample of the update to be typical.
+
+        A few outlying gradients can make up most of an update, and a sample misses or overweights them. So the
+        part of it that the guide accounts for is scaled as the guide's own sample must be.
+        """
+        whole, sampled, rates = self.whole().norms, self.sampled().norms, np.zeros(len(norms))
+        rates[list(self.rates)] = [rate() for rate in self.rates.values()]
+        with np.errstate(all="ignore"):
+            share = np.minimum(rates * sampled / of_samples, 1)
+            better = np.hypot(share * of_samples * (whole / sampled), norms * np.sqrt(1 - share**2))
+        return np.where(np.isfinite(better), better, norms)
 
 
 class Updates:
@@ -74,9 +98,26 @@ class Updates:
         ]
         self._prepare(meter, shards := self._shards(meter))
         found = self._copies.take(shards, norms=norms and self._covers_all)
-        self._checked = self._suspects
+        self._checked, self._guides = self._suspects, list[_Guide]()
         self._before = self._read_suspects(meter, shards, transfer)
         return Reading(found.values, found.sizes) if found else None
+
+    def guide(
+        self, meter: Meter, directions: Mapping[int, tuple[torch.Tensor | None, Any]], transfer: Transfer
+    ) -> None:
+        """Read the tensors along which sampled weights have just moved, given with their rates by place."""
+        if not (places := [index for index in directions if self._sampled[index]]):
+            return
+        tensors: list[torch.Tensor | None] = [None] * len(self._weights)
+        for index in places:
+            if (direction := directions[index][0]) is not None and direction.layout == torch.strided:
+                tensors[index] = direction
+        pairs = zip(meter.local(tensors), self._shards(meter), strict=True)
+        shards = Local(
+            None if own is None or shard is None or own.shape != shard.shape else own for own, shard in pairs
+        )
+        whole, sampled = (read_norms(meter, each, transfer) for each in (shards, self._copies.samples_of(shards)))
+        self._guides.append(_Guide(whole, sampled, {index: transfer.number(directions[index][1]) for index in places}))
 
     def after(self, meter: Meter, transfer: Transfer, *, full: bool) -> Later[Reading]:
         """The change since `before`.
@@ -93,19 +134,30 @@ class Updates:
             changes = partial(Reading, found.values, found.sizes)
         was, now = self._before, self._read_suspects(meter, shards, transfer)
         sizes, sampled, checked, layout = self._sizes, self._sampled, self._checked, self._layout
+        guides = self._guides
 
         def finish() -> Reading:
             change = changes()
             norms = change.norms * np.sqrt(sizes / np.maximum(change.sizes, 1))
+            summaries = change.summaries and [
+                each.extrapolated(size) for each, size in zip(change.summaries, sizes.tolist(), strict=True)
+            ]
+            for guide in guides:
+                typical, norms = norms, guide.improved(norms, change.norms)
+                summaries = summaries and list(map(_with_norm, summaries, typical.tolist(), norms.tolist()))
             still = sampled & (norms == 0)
             if was and now:
                 norms = np.where(still & checked, np.abs(now().norms - was().norms), norms)
             if layout is self._layout:
                 self._suspects = still
-            summaries = change.summaries and [
-                each.extrapolated(size) for each, size in zip(change.summaries, sizes.tolist(), strict=True)
-            ]
             known = np.where(change.sizes < 0, change.sizes, sizes)
             return Reading(norms, known, summaries, sampled if sampled.any() else None, still & ~checked)
 
         return finish
+
+
+def _with_norm(summary: Summary, old: float, new: float) -> Summary:
+    """With the moments of another estimate of its norm."""
+    if new == old or not 0 < old < math.inf:
+        return summary
+    return replace(summary, mean=summary.mean * (new / old), spread=summary.spread * (new / old))

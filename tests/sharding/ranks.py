@@ -84,9 +84,20 @@ LAYOUTS = {
 }
 
 
-def trained(model, folder, **options):
+def adam(parameters):
+    return torch.optim.Adam(parameters, lr=1e-3, eps=1e-3, foreach=False)
+
+
+def sgd(parameters):
+    """Half of the tensors have momentum."""
+    parameters = list(parameters)
+    groups = [{"params": parameters[:2], "momentum": 0.9}, {"params": parameters[2:]}]
+    return torch.optim.SGD(groups, lr=0.02, foreach=False)
+
+
+def trained(model, folder, make_optimizer=adam, **options):
     """Train on the same batches on every rank. The last has a NaN."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3, foreach=False)
+    optimizer = make_optimizer(model.parameters())
     batches = torch.randn(STEPS, 8, 67, generator=torch.Generator().manual_seed(1))
     batches[-1, 0, 0] = math.nan
     with Observer(model, optimizer, every=2, directory=folder, strict=True, **options) as observer:
@@ -120,6 +131,16 @@ def same_training(name):
         assert a.scalar("loss")[2] == pytest.approx(b.scalar("loss")[2], rel=1e-4)
         assert ("recorder/rank0_loss" in sink.values) == (name in ("ddp", "fsdp1_no_shard"))
         assert "rank0_activation_rms/total_model" in sink.values
+
+
+def same_updates_under_sgd(name):
+    """Here a sample's estimate rests on the gradients and the momentum too."""
+    sharded = trained(LAYOUTS[name](network()), f"{name}/sharded sgd", sgd)
+    exact = trained(network(), f"{name}/exact sgd", sgd, exact_updates=True)
+    if dist.get_rank() == 0:
+        found, expected = (load(each.directory).table("update", "norm") for each in (sharded, exact))
+        assert found.estimated.any()
+        np.testing.assert_allclose(found.values[:-1], expected.values[:-1], rtol=2e-4)
 
 
 def same_figures(name):

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def layouts(*names):
-    return [f"{check}:{name}" for name in names for check in ("same_figures", "same_training")]
+    checks = ("same_figures", "same_training", "same_updates_under_sgd")
+    return [f"{check}:{name}" for name in names for check in checks]
 
 
 CHECKS = {

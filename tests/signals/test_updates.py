@@ -52,6 +52,47 @@ def test_a_sampled_update_is_close_and_marked(layout):
     assert summary.estimated and summary.count == summary.counts.sum() == 64 * 128 * 9 + 128
 
 
+def heavy_tailed(model, step):
+    """A loss whose gradient, as a transformer's, has a few rows and columns that outweigh the rest."""
+    random = torch.Generator().manual_seed(0)
+    rows, columns = (torch.randn(size, generator=random).mul(2).exp() for size in model.weight.shape)
+    noise = torch.randn(model.weight.shape, generator=random.manual_seed(step))
+    return (model.weight * rows[:, None] * columns * noise).sum() / 1e3
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({}, 1e-4),
+        ({"maximize": True, "fused": True}, 1e-4),
+        ({"lr": torch.tensor(0.1)}, 1e-4),
+        ({"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1}, 1e-4),
+        ({"weight_decay": 1.0}, 0.1),  # the decay is known from the sample alone
+    ],
+)
+def test_sgd_is_estimated_well_where_a_sample_is_not_typical(options, error):
+    model = nn.Linear(700, 300, bias=False)
+    losses = [lambda step=step: heavy_tailed(model, step) for step in range(4)]
+    (gradient,) = torch.autograd.grad(losses[0](), model.weight)
+    sample = copies.sample_of((300, 700)).of(gradient)
+    assert abs(sample.square().mean().sqrt() / gradient.square().mean().sqrt() - 1) > 0.2
+    run, truth = record(model, torch.optim.SGD(model.parameters(), **{"lr": 0.1} | options), losses, every=2)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=error)
+    assert run.summary("update", "Linear", 2).norm == pytest.approx(truth[2], rel=error)
+    assert run.table("update", "norm").estimated.all()
+
+
+def test_an_update_is_measured_and_not_assumed_from_the_optimizers_class():
+    class Signed(torch.optim.SGD):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data -= 1e-5 * parameter.grad.sign()
+
+    model = nn.Linear(700, 300, bias=False)
+    run, truth = record(model, Signed(model.parameters(), lr=0.1), [lambda: heavy_tailed(model, 0)])
+    assert run.series("update", "norm") == pytest.approx(truth, rel=1e-3)
+
+
 def test_exact_updates_copies():
     model = nn.Linear(300, 300).bfloat16()
     losses = [lambda: model(torch.randn(4, 300).bfloat16()).square().mean()] * 2
