@@ -17,6 +17,7 @@ from observer.measure.adam import Moment, ratio_norms
 from observer.measure.meter import Local, Meter
 from observer.measure.transfer import Later, Transfer
 from observer.signals.readings import Reading, read
+from observer.signals.updates import Direction
 
 _SIGNALS = ("weight", "gradient", "update", "activation", "activation_gradient")
 
@@ -45,18 +46,16 @@ def _states(
                     yield place[id(parameter)], group, optimizer.state.get(parameter, {})
 
 
-def directions(
-    optimizer: Optimizer, parameters: Sequence[nn.Parameter]
-) -> dict[int, tuple[torch.Tensor | None, float | torch.Tensor]]:
-    """Just after a step of SGD, by each parameter's place: the tensor that it moved along, and at what rate."""
+def directions(optimizer: Optimizer, parameters: Sequence[nn.Parameter]) -> dict[int, Direction]:
+    """Just after a step of SGD, how it moved each parameter, by place."""
     if type(optimizer) is not torch.optim.SGD:  # a subclass may move in any way
         return {}
-    found = {}
-    for index, group, state in _states([optimizer], parameters):
-        direction = state.get("momentum_buffer") if group["momentum"] else parameters[index].grad
-        # Nesterov's step also has the gradient, whose outliers are those of the momentum.
-        found[index] = direction, group["lr"] * (1 + group["momentum"] if group["nesterov"] else 1)
-    return found
+    return {
+        index: Direction(state.get("momentum_buffer"), group["lr"], not group["nesterov"])
+        if group["momentum"]
+        else Direction(parameters[index].grad, group["lr"], not group["weight_decay"])
+        for index, group, state in _states([optimizer], parameters)
+    }
 
 
 def read_state(

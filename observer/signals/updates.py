@@ -21,11 +21,21 @@ from observer.summary import Floats, Summary
 # A tensor is small, and copied whole, up to the first of these sizes at which all the copies fit the budget.
 SMALL_SIZES = (1 << 20, 1 << 16, 1 << 13)
 COPY_BUDGET = 1 << 22  # values
+HELD_BACK = 1.05  # of the expected move over the measured one
 
 
 def _small_size(sizes: Sequence[int]) -> int:
     fitting = (limit for limit in SMALL_SIZES if sum(size for size in sizes if size <= limit) <= COPY_BUDGET)
     return next(fitting, SMALL_SIZES[-1])
+
+
+@dataclass(frozen=True)
+class Direction:
+    """A tensor along which an optimizer has just moved a parameter."""
+
+    tensor: torch.Tensor | None
+    rate: float | torch.Tensor
+    is_all: bool  # of the step, which otherwise has another term
 
 
 @dataclass(frozen=True)
@@ -35,17 +45,21 @@ class _Guide:
     whole: Later[Reading]
     sampled: Later[Reading]
     rates: dict[int, Later[float]]
+    is_all: list[int]  # the places of those that should be all of it
 
     def improved(self, norms: Floats, of_samples: Floats) -> Floats:
         """Better estimates than `norms`, which take each sample of the update to be typical.
 
         A few outlying gradients can make up most of an update, and a sample misses or overweights them. So the
-        part of it that the guide accounts for is scaled as the guide's own sample must be.
+        part of it that the guide accounts for is scaled as the guide's own sample must be. Weights that moved
+        clearly less than the guide says were held back, as by clamping or rounding, and it says nothing of them.
         """
         whole, sampled, rates = self.whole().norms, self.sampled().norms, np.zeros(len(norms))
         rates[list(self.rates)] = [rate() for rate in self.rates.values()]
         with np.errstate(all="ignore"):
-            share = np.minimum(rates * sampled / of_samples, 1)
+            expected = rates * sampled / of_samples
+            share = np.minimum(expected, 1)
+            share[self.is_all] *= expected[self.is_all] <= HELD_BACK
             better = np.hypot(share * of_samples * (whole / sampled), norms * np.sqrt(1 - share**2))
         return np.where(np.isfinite(better), better, norms)
 
@@ -102,22 +116,21 @@ class Updates:
         self._before = self._read_suspects(meter, shards, transfer)
         return Reading(found.values, found.sizes) if found else None
 
-    def guide(
-        self, meter: Meter, directions: Mapping[int, tuple[torch.Tensor | None, Any]], transfer: Transfer
-    ) -> None:
-        """Read the tensors along which sampled weights have just moved, given with their rates by place."""
+    def guide(self, meter: Meter, directions: Mapping[int, Direction], transfer: Transfer) -> None:
+        """Read the tensors along which sampled weights have just moved."""
         if not (places := [index for index in directions if self._sampled[index]]):
             return
         tensors: list[torch.Tensor | None] = [None] * len(self._weights)
         for index in places:
-            if (direction := directions[index][0]) is not None and direction.layout == torch.strided:
+            if (direction := directions[index].tensor) is not None and direction.layout == torch.strided:
                 tensors[index] = direction
         pairs = zip(meter.local(tensors), self._shards(meter), strict=True)
         shards = Local(
             None if own is None or shard is None or own.shape != shard.shape else own for own, shard in pairs
         )
         whole, sampled = (read_norms(meter, each, transfer) for each in (shards, self._copies.samples_of(shards)))
-        self._guides.append(_Guide(whole, sampled, {index: transfer.number(directions[index][1]) for index in places}))
+        rates = {index: transfer.number(directions[index].rate) for index in places}
+        self._guides.append(_Guide(whole, sampled, rates, [index for index in places if directions[index].is_all]))
 
     def after(self, meter: Meter, transfer: Transfer, *, full: bool) -> Later[Reading]:
         """The change since `before`.

@@ -82,6 +82,17 @@ def test_sgd_is_estimated_well_where_a_sample_is_not_typical(options, error):
     assert run.table("update", "norm").estimated.all()
 
 
+def test_weights_that_are_clamped_after_the_step_are_estimated_from_the_sample_alone():
+    model = nn.Linear(700, 300, bias=False)
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model.weight.detach().clone()
+    optimizer.register_step_post_hook(lambda *_: model.weight.data.clamp_(-0.04, 0.04))
+    run, truth = record(model, optimizer, [lambda: heavy_tailed(model, 0)])
+    sample = copies.sample_of((300, 700)).of(model.weight.detach() - before).double()
+    expected = (sample.square().mean() * before.numel()).sqrt().item()
+    assert run.series("update", "norm")[0] == pytest.approx(expected, rel=1e-6)
+    assert expected == pytest.approx(truth[0], rel=0.1)
+
+
 def test_an_update_is_measured_and_not_assumed_from_the_optimizers_class():
     class Signed(torch.optim.SGD):
         def step(self):
