@@ -49,6 +49,7 @@ class _Watched(Generic[T]):
     def __get__(self, observer: Observer | None, owner: type) -> T:
         return self if observer is None else getattr(observer._subject, self._name)  # type: ignore[return-value]
 
+    @eager
     def __set__(self, observer: Observer, value: T) -> None:
         setattr(observer._subject, self._name, value if self._name == "dataset" else _kept(value))
         # A new model may come before its new targets, so names are matched only when they are assigned or used.
@@ -98,6 +99,7 @@ class Observer(Calls):
     no_split_classes = _Watched[Classes]()
     scaler = _Watched[Any]()
 
+    @eager
     def __init__(
         self,
         model: nn.Module | None = None,
@@ -195,6 +197,7 @@ class Observer(Calls):
         if not self._subject.is_accumulating():
             self._recorder.step(loss, check_step(step), only, after_clipping=after_clipping)
 
+    @eager
     def watch(self) -> Self:
         """Record every step from the optimizer's hooks. Gradients are labelled as seen after clipping."""
         self._check_open()
@@ -228,6 +231,7 @@ class Observer(Calls):
             "health": self._alerting.state_dict(),
         }
 
+    @eager
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a checkpoint. The steps that follow replace those recorded after it."""
         self._check_open()

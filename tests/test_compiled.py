@@ -16,6 +16,9 @@ def first(model):
 
 CALLS = {
     "step": lambda own: own.step(),
+    "new": lambda own: Observer(own.model).get_weight_norm(),
+    "assignment": lambda own: setattr(own, "target_modules", ["0"]),
+    "watch": lambda own: own.watch().model,
     "snapshot": lambda own: own.snapshot(),
     "state_dict": lambda own: own.state_dict()["next_step"],
     "get_weight_norm": lambda own: own.get_weight_norm(),
