@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from observer.alerting import Alerting
 from observer.groups import Groups
 from observer.measure.eager import eager
+from observer.measure.meter import Tensors
 from observer.outputs import Outputs, is_main_rank
 from observer.records import Block, named
 from observer.signals.activations import Activations, is_capturing
@@ -212,11 +213,12 @@ class Recorder:
                 if self._subject.active_scaler() is not None:  # the next forward pass may come before any hook
                     self._arm()
 
-    def read_early(self, number: int) -> Early | None:
-        """Read the gradients now, for a `step` that may follow after they were clipped."""
+    def read_early(self, number: int, groups: Groups, gradients: Tensors) -> Early | None:
+        """Read the groups' gradients now, for a `step` that may follow after they were clipped."""
         is_open = self._open is not None and self._open.number == number
         with self._trouble.guard("record a step"):
-            return Early.read(self._tools, full=self.last_was_full if is_open else self._is_due(number))
+            full = self.last_was_full if is_open else self._is_due(number)
+            return Early.read(self._tools, groups, gradients, full=full)
         return None
 
     def end_step(self) -> None:

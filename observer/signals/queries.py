@@ -75,8 +75,11 @@ class Query:
     scale: LossScale
     groups: Groups
     signal: str  # "weight" or "gradient"
+    tensors: Sequence[torch.Tensor | None] | None = None  # in place of those that the parameters have now
 
     def _tensors(self) -> Sequence[torch.Tensor | None]:
+        if self.tensors is not None:
+            return self.tensors
         parameters = self.groups.parameters
         return parameters if self.signal == "weight" else [parameter.grad for parameter in parameters]
 

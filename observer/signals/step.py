@@ -57,9 +57,8 @@ class Early:
     full: bool
 
     @classmethod
-    def read(cls, tools: Instruments, *, full: bool) -> Early:
-        groups, transfer = tools.subject.groups("both"), Transfer()
-        reading = _read_unscaled(tools, groups, [each.grad for each in groups.parameters], transfer, full=full)
+    def read(cls, tools: Instruments, groups: Groups, gradients: Tensors, *, full: bool) -> Early:
+        reading = _read_unscaled(tools, groups, gradients, transfer := Transfer(), full=full)
         transfer.start()
         return cls(groups, reading, full)
 

@@ -6,7 +6,6 @@ any of them gives them all their own back. Autograd and forward passes never see
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,18 +15,15 @@ from torch.utils._pytree import tree_leaves
 
 from observer.measure.eager import eager
 
-_WIRES = "_observer_tripwires"
-
-
-def _wires_on(tensor: Tensor) -> list[Tripwire]:
-    wires: list[Tripwire] = object.__getattribute__(tensor, "__dict__").get(_WIRES, [])
-    return wires
+_LIVE: list[Tripwire] = []
 
 
 @eager
-def _trip(tensors: Iterable[Any]) -> None:
-    wires = dict.fromkeys(wire for each in tensors if type(each) is _Wired for wire in _wires_on(each))
+def _trip(arguments: Iterable[Any]) -> None:
+    """Trip the wires on any of the arguments; all wires, if the gradient is hidden in some container."""
     Tripwire.met_compiler |= torch.compiler.is_compiling()
+    used = set(map(id, arguments))
+    wires = [wire for wire in _LIVE if not used.isdisjoint(wire.held)] or list(_LIVE)
     actions = [wire.cut() for wire in wires]  # all first, so that each action finds plain tensors
     for action in filter(None, actions):
         action()
@@ -43,8 +39,16 @@ class _Wired(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _LIVE:  # an instance that someone else made
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
         _trip(tree_leaves((args, kwargs)))
         return function(*args, **kwargs or {})
+
+
+def _users(tensor: Tensor) -> int:
+    """A count that rises with each other tensor on the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 class Tripwire:
@@ -55,35 +59,35 @@ class Tripwire:
 
     @classmethod
     def fits(cls, gradients: Sequence[Tensor]) -> bool:
-        """Whether a wire may be laid. A subclass of Tensor has behaviour of its own to keep."""
-        return not cls.met_compiler and set(map(type, gradients)) <= {Tensor, _Wired}
+        """Whether a wire would see every use: not if another tensor shares a gradient's memory.
+
+        A subclass of Tensor has behaviour of its own to keep.
+        """
+        if cls.met_compiler or not set(map(type, gradients)) <= {Tensor, _Wired}:
+            return False
+        with torch._C.DisableTorchFunctionSubclass():
+            alone = _users(torch.empty(1, device="cpu"))
+            return all(each.layout == torch.strided and _users(each) == alone for each in gradients)
 
     def __init__(self, gradients: Sequence[Tensor], action: Callable[[], None]) -> None:
-        self._action: Callable[[], None] | None = action
-        self._held = []
+        self._action = action
         with torch._C.DisableTorchFunctionSubclass():
-            for gradient in {id(each): each for each in gradients}.values():
-                self._held.append((weakref.ref(gradient), _version(gradient)))
-                setattr(gradient, _WIRES, [*_wires_on(gradient), self])
-                gradient.__class__ = _Wired
+            self.held = {id(each): (each, each._version) for each in gradients}
+        _LIVE.append(self)
+        for gradient in gradients:
+            gradient.__class__ = _Wired
 
     def cut(self) -> Callable[[], None] | None:
         """Let go of the gradients. Gives the action, unless it was given before or they have changed unseen.
 
-        A further backward pass changes them unseen, and so does a write through a view that was made earlier.
+        Code outside Python changes them unseen, such as a further backward pass or a TorchScript function.
         """
-        action, held, self._action, self._held = self._action, self._held, None, []
+        if self not in _LIVE:
+            return None
+        _LIVE.remove(self)
+        held, action, self.held, self._action = self.held, self._action, {}, lambda: None
+        for key, (gradient, _) in held.items():
+            if not any(key in other.held for other in _LIVE):
+                gradient.__class__ = Tensor
         with torch._C.DisableTorchFunctionSubclass():
-            for reference, version in held:
-                if (gradient := reference()) is not None:
-                    _wires_on(gradient).remove(self)
-                    if not _wires_on(gradient):
-                        gradient.__class__ = Tensor
-                        delattr(gradient, _WIRES)
-                    action = action if _version(gradient) == version else None
-        return action
-
-
-def _version(tensor: Tensor) -> int:
-    version: int = object.__getattribute__(tensor, "_version")
-    return version
+            return action if all(gradient._version == version for gradient, version in held.values()) else None

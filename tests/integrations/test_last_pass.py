@@ -7,7 +7,7 @@ from observer import ObserverWarning, load
 from observer.integrations.lightning import GradNormMonitor, ObserverCallback
 from observer.signals.tripwire import Tripwire
 from tests.integrations import by_hand
-from tests.integrations.lightning_parts import Manual, trainer, with_scaler
+from tests.integrations.lightning_parts import Manual, TakingTurns, trainer, with_scaler
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -54,19 +54,69 @@ def true_gradients():
 
 
 @pytest.mark.parametrize("clip", [by_norm, by_value, lambda module: None])
-@pytest.mark.parametrize("passes", [[8], [2, 8, 4]])
-def test_any_number_of_passes_is_read_as_much_as_one(reads, passes, clip):
+def test_eight_passes_are_read_as_much_as_one(reads, clip):
     one, read_for_one = fit(Splitting([1], clip), GradNormMonitor()), sum(reads)
     reads.clear()
-    many = fit(observed := Splitting(passes, clip), GradNormMonitor())
+    many = fit(observed := Splitting([8], clip), GradNormMonitor())
     assert many.series("gradient", "norm") == pytest.approx(one.series("gradient", "norm"), rel=1e-5)
     assert many.series("gradient", "norm")[0] == pytest.approx(true_gradients()[0], rel=1e-6)
     assert not many.after_clipping
-    # The second step's second pass is read in vain: until then, all steps had two.
-    in_vain = 2 * sum(each.numel() for each in observed.parameters()) * (len(passes) > 1)
-    assert sum(reads) == read_for_one + in_vain
-    trainer().fit(alone := Splitting(passes, clip), by_hand.loader(48, 8))
+    assert sum(reads) == read_for_one
+    trainer().fit(alone := Splitting([8], clip), by_hand.loader(48, 8))
     assert all(map(torch.equal, observed.parameters(), alone.parameters()))
+
+
+def drop(module):
+    module.net.second.weight.grad = None
+    by_norm(module)
+
+
+def replace(module):
+    module.net.second.weight.grad = torch.zeros(1, 8)
+    by_norm(module)
+
+
+def freeze(module):
+    module.net.second.requires_grad_(False)
+    by_norm(module)
+    module.requires_grad_(True)
+
+
+@pytest.mark.parametrize("change", [drop, replace, freeze])
+def test_the_first_step_is_read_as_the_backward_pass_left_it(change):
+    callback, module = ObserverCallback(strict=True), Splitting([4], change)
+    (fitting := trainer(callback, GradNormMonitor(), max_steps=1)).fit(module, by_hand.loader(48, 8))
+    found = load(callback.observer.directory).series("gradient", "norm")[0]
+    assert [found, fitting.callback_metrics["train/grad_norm"]] == pytest.approx([true_gradients()[0]] * 2, rel=1e-6)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_gradients_that_are_clipped_in_a_flat_buffer(through_data):
+    class Flat(Splitting):
+        def on_train_batch_start(self, *_):
+            sizes = [each.numel() for each in self.parameters()]
+            self.flat = torch.zeros(sum(sizes))
+            for parameter, part in zip(self.parameters(), self.flat.split(sizes), strict=True):
+                parameter.grad = torch.zeros_like(parameter) if through_data else part.view_as(parameter)
+                parameter.grad.data = part.view_as(parameter)
+
+    run = fit(Flat([4], lambda module: module.flat.mul_(0.5 / module.flat.norm())))
+    assert run.series("gradient", "norm") == pytest.approx(true_gradients(), rel=1e-5)
+
+
+def test_an_optimizer_with_fewer_passes_than_the_one_before_it():
+    """As a discriminator has one pass for real samples and one for fake ones."""
+
+    class Uneven(TakingTurns):
+        def manual_backward(self, loss):
+            if self.seen["first"].keys() == self.seen["second"].keys():
+                super().manual_backward(loss, retain_graph=True)
+            super().manual_backward(loss)
+
+    run = fit(module := Uneven())
+    for name, expected in module.seen.items():
+        assert run.series("gradient", "norm", f"net.{name}") == pytest.approx(expected, rel=1e-6)
+    assert not run.after_clipping
 
 
 def test_a_loop_that_looks_at_its_gradients_between_passes():

@@ -53,6 +53,7 @@ USES = {
     "through data": lambda _, gradients: gradients[1].data.zero_(),
     "new data": lambda _, gradients: setattr(gradients[1], "data", torch.ones(4)),
     "list": lambda _, gradients: torch._foreach_mul_(gradients, 2),
+    "own list": lambda _, gradients: torch._foreach_mul_(type("Own", (list,), {})(gradients), 2),
     "out": lambda _, gradients: torch.add(torch.ones(4), 1, out=gradients[1]),
     "aten": lambda _, gradients: torch.ops.aten.mul_.Scalar(gradients[0], 2),
     "numpy": lambda _, gradients: np.asarray(gradients[0]).fill(0),
@@ -86,28 +87,43 @@ def test_a_forward_pass_does_not_trip_it_and_cutting_one_leaves_the_other():
     assert seen == [2]
 
 
-@pytest.mark.parametrize("change", ["backward", "view"])
-def test_it_does_not_act_on_gradients_that_changed_unseen(change):
+def test_it_does_not_act_on_gradients_that_changed_unseen():
     gradients, seen = backward(model := network()), []
-    view = gradients[2][0]
     wire = Tripwire(gradients, lambda: seen.append(1))
-    backward(model) if change == "backward" else view.zero_()
+    backward(model)
     clip(model)
     assert not seen and wire.cut() is None
 
 
-def test_it_keeps_no_gradient_alive():
+def test_once_cut_it_keeps_no_gradient_alive():
     gradients = backward(model := network())
-    wire, reference = Tripwire(gradients, list), weakref.ref(gradients[0])
+    wire, reference = Tripwire(gradients, gradients.copy), weakref.ref(gradients[0])
     del gradients
+    wire.cut()
     model.zero_grad()
-    assert reference() is None and wire.cut() is list
+    assert reference() is None
 
 
-def test_it_does_not_fit_other_subclasses():
+@pytest.mark.parametrize("alias", [lambda g: g.data, lambda g: g[0], lambda g: g.numpy(), lambda g: g.detach()])
+def test_it_does_not_fit_a_gradient_that_can_be_changed_through_another_tensor(alias):
+    gradients = backward(network())
+    other = alias(gradients[2])
+    assert not Tripwire.fits(gradients)
+    del other
+    assert Tripwire.fits(gradients)
+
+
+def test_a_tensor_that_takes_on_the_class_of_a_gradient_still_works():
+    wire = Tripwire(gradients := backward(network()), list)
+    stray = torch.ones(2).as_subclass(type(gradients[0]))
+    assert (stray + 1).tolist() == [2, 2] and wire.cut() is None
+
+
+def test_it_fits_plain_dense_tensors_only():
     gradients = backward(network())
     assert Tripwire.fits(gradients)
-    assert not Tripwire.fits([*gradients, torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {}))])
+    assert not Tripwire.fits([*gradients, torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {})).clone()])
+    assert not Tripwire.fits([*gradients, torch.ones(1).to_sparse()])
 
 
 @pytest.mark.parametrize("wired_from", [0, 1])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from observer.core import Observer
 from observer.groups import Groups
-from observer.integrations.lightning.turns import Turn, TurnCallback, scaler_of, uses_deepspeed
+from observer.integrations.lightning.turns import Held, Turn, TurnCallback, scaler_of, uses_deepspeed
 from observer.integrations.options import DEEPSPEED, checked, start, step_axis
 from observer.measure.eager import eager
 from observer.signals.step import Early
@@ -138,13 +138,13 @@ class ObserverCallback(TurnCallback[Early]):
         # Lightning has divided each by the full number of micro-batches, even in a step that has fewer.
         return total * (trainer.accumulate_grad_batches / len(self._losses))
 
-    def _watched(self, trainer: Trainer) -> list[tuple[Subject, Groups]]:
+    def _watched(self) -> list[tuple[Subject, Groups]]:
         assert self.observer is not None
         return [(subject := self.observer._subject, subject.groups("both"))]
 
-    def _read_early(self, trainer: Trainer) -> Early | None:
+    def _read_early(self, trainer: Trainer, held: list[Held]) -> Early | None:
         assert self.observer is not None
-        return self.observer._recorder.read_early(_logged_step(trainer))
+        return self.observer._recorder.read_early(_logged_step(trainer), held[0].groups, held[0].gradients)
 
     def _take_turn(self, trainer: Trainer, turn: Turn[Early]) -> None:
         assert self.observer is not None

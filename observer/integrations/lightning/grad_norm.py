@@ -14,7 +14,7 @@ from torch import nn
 
 from observer.groups import Groups
 from observer.groups.tree import Tree
-from observer.integrations.lightning.turns import Turn, TurnCallback, scaler_of, uses_deepspeed
+from observer.integrations.lightning.turns import Held, Turn, TurnCallback, scaler_of, uses_deepspeed
 from observer.integrations.options import DEEPSPEED
 from observer.records import TOTAL
 from observer.signals.functions import check_norm_type
@@ -95,18 +95,17 @@ class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
                 _forget(trainer, self._logged)
             self._logged.clear()
 
-    def _watched(self, trainer: Trainer) -> list[tuple[Subject, Groups]]:
+    def _watched(self) -> list[tuple[Subject, Groups]]:
         return [(subject, subject.groups("all")) for subject in self._subjects.values()]
 
-    def _read_early(self, trainer: Trainer) -> dict[str, _Norms]:
+    def _read_early(self, trainer: Trainer, held: list[Held]) -> dict[str, _Norms]:
         found = {}
-        for section, subject in self._subjects.items():
+        for section, each in zip(self._subjects, held, strict=True):
             with self._trouble.guard("read the gradient norm"):
-                subject.optimizer, subject.scaler = trainer.optimizers, scaler_of(trainer)
-                groups = subject.groups("all")
-                if groups.parameters:
-                    query = Query(subject, LossScale(subject), groups, "gradient")
-                    found[section] = _Norms(groups, query.norms(self.norm_type))
+                each.subject.optimizer, each.subject.scaler = trainer.optimizers, scaler_of(trainer)
+                if each.groups.parameters:
+                    query = Query(each.subject, LossScale(each.subject), each.groups, "gradient", each.gradients)
+                    found[section] = _Norms(each.groups, query.norms(self.norm_type))
         return found
 
     def _take_turn(self, trainer: Trainer, turn: Turn[dict[str, _Norms]]) -> None:
@@ -116,7 +115,11 @@ class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
         is_first = len(self._taken) == 1
         own = set(map(id, held_by(turn.optimizer)))
         others = {id(each) for optimizer in trainer.optimizers for each in held_by(optimizer)} - own
-        for section, norms in (self._read_early(trainer) if turn.early is None else turn.early).items():
+        found = turn.early or {}
+        if turn.early is None:
+            with self._trouble.guard("read the gradient norm"):
+                found = self._read_early(trainer, self._hold())
+        for section, norms in found.items():
             # Gradients that no optimizer holds count once.
             keep = [key in own or (is_first and key not in others) for key in map(id, norms.groups.parameters)]
             reading, before = norms.reading.restricted(keep), self._batch.get(section)

@@ -1,9 +1,9 @@
 """Finds the moment at which an optimizer's gradients are whole and not yet clipped.
 
 Under automatic optimisation that is `on_before_optimizer_step`. Under manual optimisation the user has clipped
-by then, and nothing says which backward pass is the last before a step. The steps so far say which passes may be.
-If they all agree, the gradients are read after that pass. If not, as in the first step, a tripwire after each such
-pass has them read only if they are used; where none can be laid, they are read each time.
+by then, and nothing says which backward pass is the last before a step. So the gradients are read early, after
+each pass that may be the last, going by how many passes the steps so far have had. Where those are no guide, in
+an optimizer's first step and an epoch's last batch, a tripwire puts each reading off until the gradients are used.
 """
 
 from __future__ import annotations
@@ -46,6 +46,15 @@ class Turn(Generic[T]):
     after_clipping: bool  # nothing was read early, and the gradients may have been changed since
 
 
+@dataclass(frozen=True)
+class Held:
+    """The gradients that some groups had at one moment, whatever is assigned to `.grad` later."""
+
+    subject: Subject
+    groups: Groups
+    gradients: list[Tensor | None]
+
+
 class TurnCallback(Callback, Generic[T]):
     """Calls `_take_turn` once for each optimizer that steps in a training batch, however often its closure runs."""
 
@@ -60,21 +69,25 @@ class TurnCallback(Callback, Generic[T]):
         self._active = False
         self._taken: set[Optimizer] = set()
         self._passes = 0  # backward passes since an optimizer last stepped
-        self._counts: set[int] = set()  # of passes, that steps have had
+        self._fewest: int | None = None  # that any step has had
+        self._counted: set[int] = set()  # the optimizers that have had one, by place
         self._was_unseen = False  # a step has had a pass that Lightning did not run, which only a wire can tell
         self._early: T | None = None
         self._seen: dict[Optimizer, weakref.ref[Tensor] | None] = {}  # a gradient of each, when they were read early
         self._trainable: dict[Optimizer, list[nn.Parameter]] = {}
 
-    def _watched(self, trainer: Trainer) -> list[tuple[Subject, Groups]]:
-        """What `_read_early` reads."""
+    def _watched(self) -> list[tuple[Subject, Groups]]:
+        """Whose gradients are wanted."""
         raise NotImplementedError
 
-    def _read_early(self, trainer: Trainer) -> T | None:
+    def _read_early(self, trainer: Trainer, held: list[Held]) -> T | None:
         raise NotImplementedError
 
     def _take_turn(self, trainer: Trainer, turn: Turn[T]) -> None:
         raise NotImplementedError
+
+    def _hold(self) -> list[Held]:
+        return [Held(subject, groups, [each.grad for each in groups.parameters]) for subject, groups in self._watched()]
 
     def _activate(self, trainer: Trainer) -> None:
         self._reset()
@@ -108,28 +121,22 @@ class TurnCallback(Callback, Generic[T]):
             return
         self._passes += 1
         self._early = None
-        may_be_last = self._passes >= min(self._counts, default=0) or trainer.is_last_batch
+        is_sooner = self._fewest is None or self._passes < self._fewest  # than the end of any step so far
+        may_be_last = not is_sooner or len(self._counted) < len(trainer.optimizers) or trainer.is_last_batch
         if not may_be_last or self._taken.issuperset(trainer.optimizers):
             return
         firsts = {optimizer: _first_gradient(optimizer) for optimizer in trainer.optimizers}
         self._seen = {optimizer: None if each is None else weakref.ref(each) for optimizer, each in firsts.items()}
-        if self._counts != {self._passes} or self._was_unseen:
-            self._lay_wire(trainer)
-        if self._wire is None:
-            self._read(trainer)
+        with self._trouble.guard("read the gradients"), self._untoggled():
+            held = self._hold()
+            read = partial(self._read, trainer, held)
+            self._wire = _lay_wire(held, read) if is_sooner or self._was_unseen else None
+            if self._wire is None:
+                read()
 
-    def _read(self, trainer: Trainer) -> None:
-        with self._untoggled():
-            self._early = self._read_early(trainer)
-
-    def _lay_wire(self, trainer: Trainer) -> None:
-        with self._trouble.guard("wait for the gradients' use"), self._untoggled():
-            watched = self._watched(trainer)
-            # Reading shards is collective, and the ranks need not use their gradients alike.
-            if all(subject.meter(groups).team is None for subject, groups in watched):
-                gradients = [each.grad for _, groups in watched for each in groups.parameters if each.grad is not None]
-                if Tripwire.fits(gradients):
-                    self._wire = Tripwire(gradients, partial(self._read, trainer))
+    def _read(self, trainer: Trainer, held: list[Held]) -> None:
+        with self._trouble.guard("read the gradients"):
+            self._early = self._read_early(trainer, held)
 
     def _cut(self) -> Callable[[], None] | None:
         """Remove the wire. Gives the reading that it stood for, if that is still to do and still right."""
@@ -148,7 +155,8 @@ class TurnCallback(Callback, Generic[T]):
             return
         self._taken.add(optimizer)
         if passes and not trainer.is_last_batch:  # an epoch's end may cut a step short
-            self._counts.add(passes)
+            self._fewest = min(passes, self._fewest or passes)
+            self._counted.add(trainer.optimizers.index(optimizer))
         if self._trainable:
             self._trainable[optimizer] = _trainable(optimizer)
         # Clipping works in place. Other tensors come from a backward pass that Lightning did not run.
@@ -164,6 +172,14 @@ class TurnCallback(Callback, Generic[T]):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._cut()
+
+
+def _lay_wire(held: list[Held], read: Callable[[], None]) -> Tripwire | None:
+    # Reading shards is collective, and the ranks need not use their gradients alike.
+    if any(each.subject.meter(each.groups).team for each in held):
+        return None
+    gradients = [gradient for each in held for gradient in each.gradients if gradient is not None]
+    return Tripwire(gradients, read) if Tripwire.fits(gradients) else None
 
 
 def _first_gradient(optimizer: Optimizer) -> Tensor | None:
