@@ -8,6 +8,7 @@ from torch import nn
 
 import observer
 from observer import Observer, load
+from tests.support.toys import Memory
 
 
 def first(model):
@@ -48,17 +49,9 @@ def test_no_call_is_left_out():
     assert {name for name, _ in inspect.getmembers(Observer) if name.startswith(("get_", "log_"))} <= CALLS.keys()
 
 
-class Kept(list):
-    def log(self, values, step):
-        self.append((step, values))
-
-    def close(self):
-        pass
-
-
 def train(call, directory, wrap):
     torch.manual_seed(0)
-    model, sink = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), Kept()
+    model, sink = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), Memory()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
     with Observer(model, optimizer, target_modules=["0", "2"], directory=directory, sinks=[sink], strict=True) as own:
 
@@ -70,7 +63,7 @@ def train(call, directory, wrap):
             optimizer.step()
             return result
 
-        return repr(([step(x) for x in torch.randn(3, 5, 4)], sink))
+        return repr(([step(x) for x in torch.randn(3, 5, 4)], sink.calls))
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -157,7 +157,7 @@ class Step:
     def after_optimizer(self, optimizer: Optimizer) -> None:
         """Read what needs the gradients that the optimizer used, while they are still there."""
         self.stepped.add(optimizer)
-        if self._has_before:
+        if self._has_before and self._tools.updates.is_sampling:
             with self._guard("measure the update"):
                 directions = optimizer_signals.directions(optimizer, self.groups.parameters)
                 self._tools.updates.guide(self.meter, directions, self.transfer)

@@ -116,6 +116,11 @@ class Updates:
         self._before = self._read_suspects(meter, shards, transfer)
         return Reading(found.values, found.sizes) if found else None
 
+    @property
+    def is_sampling(self) -> bool:
+        """Whether `before` kept only a sample of any tensor."""
+        return bool(self._sampled.any())
+
     def guide(self, meter: Meter, directions: Mapping[int, Direction], transfer: Transfer) -> None:
         """Read the tensors along which sampled weights have just moved."""
         if not (places := [index for index in directions if self._sampled[index]]):

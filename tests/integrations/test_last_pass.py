@@ -5,16 +5,13 @@ import torch
 
 from observer import ObserverWarning, load
 from observer.integrations.lightning import GradNormMonitor, ObserverCallback
-from observer.signals.tripwire import Tripwire
 from tests.integrations import by_hand
 from tests.integrations.lightning_parts import Manual, TakingTurns, trainer, with_scaler
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
-
-
-@pytest.fixture(autouse=True)
-def no_compiler_met(monkeypatch):
-    monkeypatch.setattr(Tripwire, "met_compiler", False)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+    pytest.mark.usefixtures("no_compiler_met"),
+]
 
 
 def by_norm(module):

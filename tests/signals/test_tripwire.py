@@ -12,10 +12,7 @@ from torch import nn
 
 from observer.signals.tripwire import Tripwire
 
-
-@pytest.fixture(autouse=True)
-def no_compiler_met(monkeypatch):
-    monkeypatch.setattr(Tripwire, "met_compiler", False)
+pytestmark = pytest.mark.usefixtures("no_compiler_met")
 
 
 def backward(model):

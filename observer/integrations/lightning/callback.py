@@ -11,12 +11,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from observer.core import Observer
-from observer.groups import Groups
 from observer.integrations.lightning.turns import Held, Turn, TurnCallback, scaler_of, uses_deepspeed
 from observer.integrations.options import DEEPSPEED, checked, start, step_axis
 from observer.measure.eager import eager
 from observer.signals.step import Early
-from observer.signals.subject import Subject
 from observer.trouble import Trouble
 
 STEP_KEY = "trainer/global_step"
@@ -138,9 +136,9 @@ class ObserverCallback(TurnCallback[Early]):
         # Lightning has divided each by the full number of micro-batches, even in a step that has fewer.
         return total * (trainer.accumulate_grad_batches / len(self._losses))
 
-    def _watched(self) -> list[tuple[Subject, Groups]]:
+    def _hold(self) -> list[Held]:
         assert self.observer is not None
-        return [(subject := self.observer._subject, subject.groups("both"))]
+        return [Held.of(self.observer._subject, "both")]
 
     def _read_early(self, trainer: Trainer, held: list[Held]) -> Early | None:
         assert self.observer is not None

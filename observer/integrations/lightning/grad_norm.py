@@ -95,8 +95,8 @@ class GradNormMonitor(TurnCallback[dict[str, _Norms]]):
                 _forget(trainer, self._logged)
             self._logged.clear()
 
-    def _watched(self) -> list[tuple[Subject, Groups]]:
-        return [(subject, subject.groups("all")) for subject in self._subjects.values()]
+    def _hold(self) -> list[Held]:
+        return [Held.of(subject, "all") for subject in self._subjects.values()]
 
     def _read_early(self, trainer: Trainer, held: list[Held]) -> dict[str, _Norms]:
         found = {}

@@ -54,6 +54,11 @@ class Held:
     groups: Groups
     gradients: list[Tensor | None]
 
+    @classmethod
+    def of(cls, subject: Subject, strategy: str) -> Held:
+        groups = subject.groups(strategy)
+        return cls(subject, groups, [each.grad for each in groups.parameters])
+
 
 class TurnCallback(Callback, Generic[T]):
     """Calls `_take_turn` once for each optimizer that steps in a training batch, however often its closure runs."""
@@ -76,8 +81,8 @@ class TurnCallback(Callback, Generic[T]):
         self._seen: dict[Optimizer, weakref.ref[Tensor] | None] = {}  # a gradient of each, when they were read early
         self._trainable: dict[Optimizer, list[nn.Parameter]] = {}
 
-    def _watched(self) -> list[tuple[Subject, Groups]]:
-        """Whose gradients are wanted."""
+    def _hold(self) -> list[Held]:
+        """The gradients that `_read_early` is to read."""
         raise NotImplementedError
 
     def _read_early(self, trainer: Trainer, held: list[Held]) -> T | None:
@@ -85,9 +90,6 @@ class TurnCallback(Callback, Generic[T]):
 
     def _take_turn(self, trainer: Trainer, turn: Turn[T]) -> None:
         raise NotImplementedError
-
-    def _hold(self) -> list[Held]:
-        return [Held(subject, groups, [each.grad for each in groups.parameters]) for subject, groups in self._watched()]
 
     def _activate(self, trainer: Trainer) -> None:
         self._reset()
@@ -135,8 +137,7 @@ class TurnCallback(Callback, Generic[T]):
                 read()
 
     def _read(self, trainer: Trainer, held: list[Held]) -> None:
-        with self._trouble.guard("read the gradients"):
-            self._early = self._read_early(trainer, held)
+        self._early = self._read_early(trainer, held)
 
     def _cut(self) -> Callable[[], None] | None:
         """Remove the wire. Gives the reading that it stood for, if that is still to do and still right."""
