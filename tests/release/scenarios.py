@@ -1,10 +1,11 @@
-"""Small training programs, written against the manual of the first release. Their results are stored in samples/.
+"""Small training programs, from which the records and states in samples/ were made.
 
 Each trains for `STEPS` steps, records into the folder "record", and returns its alerts and its state at the step
 `CHECKPOINT`. Given that `state`, it trains unobserved up to the checkpoint and resumes there. Most have a fault
 planted after the checkpoint, which only a run that remembers its history can name.
 
-Weights and data come from NumPy's `RandomState`, whose stream never changes. Do not edit a scenario: add one.
+Weights and data come from NumPy's `RandomState`, whose stream never changes. A scenario must go on training
+as it did when its samples were stored.
 """
 
 import json
@@ -83,6 +84,27 @@ def plain(state):
         optimizer.zero_grad()
 
     return loop(train_step, lambda: Observer(model, optimizer, scheduler, dataset, **OPTIONS), state)
+
+
+def private(state):
+    """A dataset with text, and a config with made-up credentials. Commit d993a2f wrote both into its record."""
+    model = network()
+    optimizer = adamw(model.parameters())
+    rows = [
+        {"author": f"PLANTED{row % 3}@example.org", "user": 770077 + row % 2, "votes": {f"PLANTED-key-{row}": 1}}
+        for row in range(6)
+    ]
+    config = {"lr": 2e-3, "max_tokens": 77, "hf_token": "PLANTED-token", "data": "https://me:PLANTED@example.org/rows"}
+
+    def train_step(step, observer):
+        loss = loss_of(model, step)
+        loss.backward()
+        if observer:
+            observer.step(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return loop(train_step, lambda: Observer(model, optimizer, dataset=rows, config=config, **OPTIONS), state)
 
 
 def calls(state):
@@ -294,5 +316,5 @@ def trainer(state):
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (plain, calls, watch, scaler, activations, two_optimizers, fsdp2, lightning, trainer)
+    for scenario in (plain, private, calls, watch, scaler, activations, two_optimizers, fsdp2, lightning, trainer)
 }
