@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from observer.credentials import masked
 from observer.errors import SetupError
 from observer.measure.functions import is_number
 from observer.metrics import LABELS, LOSS
@@ -106,11 +107,11 @@ def checked_metrics(metrics: Any) -> dict[str, Any]:
 
 
 def checked_config(config: Any) -> dict[str, Any] | None:
-    """A copy of the settings, as a reader of the record will get them."""
+    """A copy of the settings, as a reader of the record will get them: with their credentials masked."""
     settings = _as_dict("config", config, "settings, such as vars(args)")
     for key, value in settings.items():
         try:
             json.dumps({key: value}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise SetupError(f"`config` takes plain JSON values, and its {key!r} is none ({error}).") from None
-    return None if config is None else json.loads(json.dumps(settings))
+    return None if config is None else masked(json.loads(json.dumps(settings)))

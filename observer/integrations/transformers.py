@@ -78,7 +78,8 @@ def _tap(trainer: Trainer, after: Callable[[Any, Any, bool], None], failed: Call
 class ObserverCallback(TrainerCallback):
     """Records each optimizer step of a Trainer, with the gradient as it is before clipping.
 
-    Further options are Observer's. Model, optimizer, scheduler, dataset and scaler are the Trainer's unless given.
+    Further options are Observer's. Model, optimizer, scheduler and scaler are the Trainer's unless given.
+    The training data is profiled only if it is passed as `dataset`.
 
     Args:
         keep_batches: Keep the batch of a step that raises an alert, on the local disk, for `run.batch(step)`.
@@ -124,7 +125,6 @@ class ObserverCallback(TrainerCallback):
             "model": kwargs["model"] if trainer is None else trainer.model_wrapped,
             "optimizer": kwargs["optimizer"],
             "scheduler": kwargs["lr_scheduler"],
-            "dataset": kwargs["train_dataloader"] if trainer is None else trainer.train_dataset,
         }
         from_trainer |= step_axis(STEP_KEY, 1, framework_logs=_logs_to_wandb(args, trainer))
         self.observer = self._live = start(from_trainer, self._options, saved)

@@ -6,6 +6,8 @@ import json
 import sys
 from typing import Any
 
+from observer.credentials import masked
+
 
 def active_run() -> Any:
     """The run of `wandb.init()`, or None. There can be none if wandb was never imported."""
@@ -17,9 +19,9 @@ def is_finished(run: Any) -> bool:
 
 
 def config_of(run: Any) -> dict[str, Any]:
-    """A run's settings as plain JSON values, without W&B's own."""
+    """A run's settings as plain JSON values, without W&B's own, and with their credentials masked."""
     settings = {key: value for key, value in run.config.as_dict().items() if key != "_wandb"}
-    return dict(json.loads(json.dumps(settings, default=str), parse_constant=str))
+    return masked(json.loads(json.dumps(settings, default=str), parse_constant=str))
 
 
 def next_step_of(run: Any, axis: str) -> int:

@@ -41,7 +41,7 @@ class Splitting(Manual):
 
 
 def fit(module, *others, **options):
-    callback = ObserverCallback(strict=True, every=2, dataset=None)
+    callback = ObserverCallback(strict=True, every=2)
     trainer(callback, *others, **options).fit(module, by_hand.loader(48, 8))
     return load(callback.observer.directory)
 

@@ -160,7 +160,7 @@ def test_eight_micro_batches_are_measured_no_more_than_one(reads, manual):
         module, options = Automatic(), {"accumulate_grad_batches": accumulate}
         if manual:
             module, options = Manual(accumulate=accumulate), {}
-        fit(module, {"dataset": None, "every": 1}, loader(8 * steps, 8 // accumulate), **options)
+        fit(module, {"every": 1}, loader(8 * steps, 8 // accumulate), **options)
         return sum(reads)
 
     # Under manual optimisation nothing says which pass ends the first step, so each is read.
@@ -301,9 +301,9 @@ def test_replaced_optimizers_and_skipped_batches():
     assert [updates[step] / 0.05 for step in gradients] == pytest.approx(list(gradients.values()), rel=1e-5)
 
 
-def test_the_dataset_is_profiled(wandb_run):
-    fit(Automatic())
-    assert wandb_run.summary["dataset_profile"]["rows"] == 24
+def test_a_dataset_is_profiled_only_if_it_is_passed():
+    assert fit(Automatic()).dataset is None
+    assert fit(Automatic(), {"dataset": loader()}).dataset["rows"] == 24
 
 
 def test_the_callback_can_be_copied_after_a_fit():

@@ -130,6 +130,11 @@ def test_sinks_share_the_trainers_axis():
     assert found == logged_losses(training)
 
 
+def test_a_dataset_is_profiled_only_if_it_is_passed():
+    assert train(max_steps=1)[1].dataset is None
+    assert train({"dataset": by_hand.rows()}, max_steps=1)[1].dataset["rows"] == 24
+
+
 def test_a_compiled_model_keeps_its_names():
     _, run = train(torch_compile=True, torch_compile_backend="eager", torch_compile_mode="default")
     assert_same(run, by_hand.train(adamw, epochs=2, clip=0.5)[1])
@@ -141,7 +146,6 @@ def test_with_report_to_none_the_users_own_steps_are_kept(wandb_run):
             wandb.log({"mine": state.global_step}, step=state.global_step)
 
     trainer(ObserverCallback(strict=True), Logging()).train()
-    assert wandb_run.summary["dataset_profile"]["rows"] == 24
     assert [row["_step"] for row in history(wandb_run) if "mine" in row] == list(range(1, 13))
     assert [step for step, _ in charted(wandb_run, "recorder/loss")] == list(range(1, 13))
 
@@ -204,7 +208,7 @@ def test_eight_micro_batches_are_measured_no_more_than_one(reads):
     counts = []
     for accumulate in (1, 8):
         reads.clear()
-        train({"dataset": None}, gradient_accumulation_steps=accumulate, per_device_train_batch_size=8 // accumulate)
+        train(gradient_accumulation_steps=accumulate, per_device_train_batch_size=8 // accumulate)
         counts.append(list(reads))
     assert counts[0] == counts[1] != []
 
@@ -223,7 +227,7 @@ def test_lora_has_short_labels_and_its_frozen_base_is_never_read(reads):
     base = tiny_gpt()
     base.transformer.codes = torch.nn.Parameter(torch.zeros(10_000, dtype=torch.int8), requires_grad=False)
     model = get_peft_model(base, LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM"))
-    training, run = train({"dataset": None}, model=model, data=tokens())
+    training, run = train(model=model, data=tokens())
     assert [run.label(group) for group in run.groups[1:]] == [
         f"h.{layer}.attn.c_attn.lora_{side}" for layer in (0, 1) for side in "AB"
     ]

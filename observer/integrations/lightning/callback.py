@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from observer.compat import logged_step
 from observer.core import Observer
@@ -39,18 +37,11 @@ def _wandb_logger(trainer: Trainer) -> Any:
     return next(loggers, None)
 
 
-def _training_data(loaders: Any) -> Any:
-    """The one DataLoader, or several by name; None for other iterables, which reading could use up."""
-    if isinstance(loaders, Mapping | list | tuple):
-        named = loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders)
-        return {str(name): loader for name, loader in named if isinstance(loader, DataLoader)} or None
-    return loaders if isinstance(loaders, DataLoader) else None
-
-
 class ObserverCallback(TurnCallback[EarlyReading]):
     """Records each step of `trainer.fit`, with the gradient accumulated, unscaled and not yet clipped.
 
-    Further options are Observer's. Model, optimizers, dataset, scaler and W&B run are the trainer's unless given.
+    Further options are Observer's. Model, optimizers, scaler and W&B run are the trainer's unless given.
+    The training data is profiled only if it is passed as `dataset`.
 
     Args:
         keep_batches: Keep the batch of a step that raises an alert, on the local disk, for `run.batch(step)`.
@@ -105,7 +96,6 @@ class ObserverCallback(TurnCallback[EarlyReading]):
             "model": trainer.model,
             "optimizer": list(trainer.optimizers),
             "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
-            "dataset": _training_data(trainer.train_dataloader),
             "scaler": scaler_of(trainer),
             "run": logger.experiment if logger is not None and trainer.is_global_zero else None,
         }
