@@ -30,6 +30,7 @@ VERSION = 2
 LOGGED = "logged"  # the statistic under which the numbers of the user's own `wandb.log` are stored
 MAX_LINE_BYTES = 32 << 20
 MAX_NESTING = 64
+FEW_STEPS = 20  # that a resume or a rewind may replace without a reader being told of them
 
 _FIELDS = {name: pa.int64() for name in ("count", "zeros", "nans", "infs")} | {
     name: pa.float64() for name in ("min", "max", "mean", "spread")
@@ -137,11 +138,6 @@ def header_of(segment: Path) -> dict[str, Any]:
         if (entry := next(read_journal(segment), None)) and entry["type"] == "header":
             return entry
     return {}
-
-
-def read_header(directory: Path) -> dict[str, Any]:
-    """The first intact header of a record; empty if there is none."""
-    return next(filter(None, map(header_of, segments(directory))), {})
 
 
 def batch_entry(stream: str, batch: Any, **fields: Any) -> bytes:

@@ -32,8 +32,8 @@ def build(directory: Path, steps: int, *, changed: bool) -> None:
 
     from observer import Summary, summarize
     from observer.metrics import describe
+    from observer.record.writer import RecordWriter
     from observer.records import TOTAL, Block, Figures, StepRecord
-    from observer.sinks.segments import RecordWriter
 
     rng = np.random.default_rng(0)
     blocks = tuple(Block(f"layers.{index}", f"layers.{index}", "Linear", 16384, "float32") for index in range(GROUPS))

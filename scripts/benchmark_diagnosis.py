@@ -29,12 +29,12 @@ from torch import nn
 
 from observer import Observer, Thresholds, signals
 from observer.health import Monitor, rules
+from observer.record.writer import RecordWriter
 from observer.records import TOTAL, Alert, Block, Figures, StepRecord
 from observer.runs.diagnosis import diagnose
 from observer.runs.run import Run
 from observer.runs.sources import load
 from observer.signals.evidence import Evidence
-from observer.sinks.segments import RecordWriter
 
 REPORTED_SEEDS = [40, 41, 42]  # the rules were tuned on seeds below 40
 HELD_OUT = ("cnn", "distilgpt2")  # no rule was changed for these

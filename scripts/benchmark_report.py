@@ -15,9 +15,9 @@ import numpy as np
 from timing import machine, print_table, verdict
 
 from observer import diagnose, load
+from observer.record.writer import RecordWriter
 from observer.records import TOTAL, Block, Figures, StepRecord
 from observer.report.page import MAX_BYTES, write_report
-from observer.sinks.segments import RecordWriter
 from observer.summary import Summary, bucket_of, tally
 
 SIGNALS = ("gradient", "weight", "update", "exp_avg", "exp_avg_sq")

@@ -32,8 +32,8 @@ def build(folder: Path) -> None:
 
     from observer import Summary, summarize
     from observer.metrics import describe
+    from observer.record.writer import RecordWriter
     from observer.records import TOTAL, Block, Figures, StepRecord
-    from observer.sinks.segments import RecordWriter
 
     random = np.random.default_rng(0)
     blocks = tuple(Block(f"layers.{at}", f"layers.{at}", "Linear", 16384, "float32") for at in range(GROUPS))
@@ -46,7 +46,7 @@ def build(folder: Path) -> None:
     for run in range(RATES * SEEDS):
         rate, seed = 1e-4 * 2 ** (run // SEEDS), run % SEEDS
         writer = RecordWriter(folder / f"lr{rate:g}-seed{seed}", str(run), name=f"lr{rate:g}-seed{seed}")
-        writer.note("config", config={"lr": rate, "seed": seed})
+        writer.backlog.note("config", config={"lr": rate, "seed": seed})
         levels = random.lognormal(0, 0.1, (3, len(groups))) * [[1], [30], [0.03]]
         levels[0, groups.index(CHANGED)] *= (rate / 1e-4) ** 0.5
         for step in range(STEPS):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from observer.record.worker import settle_all
 from observer.runs.files import reading
 from observer.runs.run import RunError
 from observer.runs.sources import Source, find_runs
@@ -30,6 +31,7 @@ def _expand(source: Source) -> Iterable[Source]:
 def expand(sources: Source | Iterable[Source]) -> list[list[Source]]:
     """For each source, its runs: itself, those in a folder, or those of `entity/project`. No run comes twice."""
     given = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    settle_all()
     seen: set[object] = set()
     lists = []
     for source in given:

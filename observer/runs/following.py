@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from observer import storage
 from observer.runs.run import Run, RunError
 from observer.runs.sources import Keys, load
 
@@ -29,6 +30,8 @@ def follow_run(source: str | os.PathLike[str], keys: Keys = None) -> Iterator[Ru
     sizes: list[tuple[str, int]] | None = None
     path = Path(run.source)
     is_local = path.exists()
+    if storage.FILE_NAME.fullmatch(path.name):  # Its attempt goes on in further segments.
+        path = path.parent
     while True:
         if (state := (run.steps[-1:], len(run.steps), len(run.alerts), run.finished)) != shown:
             shown = state

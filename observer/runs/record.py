@@ -6,7 +6,7 @@ import re
 import zlib
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -19,13 +19,16 @@ import pyarrow as pa
 from observer import batch_files, storage
 from observer.health import kind_of
 from observer.metrics import LABELS
+from observer.record.attempts import Attempts
 from observer.records import SCALAR, Alert, Block, Figures
+from observer.runs.branches import Replaced, other_runs
 from observer.runs.keys import USER_SCALARS, is_axis
 from observer.runs.run import Progress, Run, RunError, no_progress
 from observer.summary import Summary
 
 _EMPTY_STREAM = 2048  # bytes that a stream of format 1 has before its first batch, at most
 MAX_GAPS = 1000  # that are listed one by one
+ABRUPT_END = "The record ends abruptly, and may lack its last steps: the run was killed, or is still going."
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,9 @@ class _Replay:
         self.dataset: dict[str, Any] | None = None
         self.config: dict[str, Any] = {}
         self.expected: dict[str, set[int]] = defaultdict(set)  # steps that the "recorder" or the "calls" had
+        self.lost: list[tuple[int, int]] = []  # the first and last step of stretches that the writer dropped
+        self.checkpoint: int | None = None  # the last step before the attempt's latest `state_dict()`
+        self.is_stopped = False  # whether an exception ended the attempt
         self.batch_folders: list[Path] = []  # the latest first
         self.problems: list[str] = []
         self.finished = False
@@ -156,7 +162,16 @@ class _Replay:
             case "dataset":
                 self.dataset = entry["profile"]
             case "batches":
-                self.batch_folders.insert(0, Path(entry["folder"]))
+                folder = Path(entry["folder"])
+                # The record may have been moved since, with the batches inside it.
+                inside = self.directory / batch_files.FOLDER
+                self.batch_folders[:0] = [inside if folder.name == inside.name else inside / folder.name, folder]
+            case "lost":
+                self.lost.append((index(entry["first"]), index(entry["last"])))
+            case "stopped":
+                self.is_stopped = True
+            case "checkpoint":
+                self.checkpoint = index(entry["step"])
             case "config":
                 self.config = entry["config"]
             case "rewind":
@@ -173,39 +188,26 @@ class _Replay:
         for steps in self.expected.values():
             steps -= {later for later in steps if later >= step}
         self.alerts = [alert for alert in self.alerts if alert.step < step]
+        self.lost = [(first, min(last, step - 1)) for first, last in self.lost if first < step]
+
+    def was_cut_short_at(self, step: int) -> bool:
+        """Whether the attempt crashed with no checkpoint from `step` on. A resume then replaces the rest by rights."""
+        has_crashed = self.is_stopped or not self.finished
+        return has_crashed and (self.checkpoint is None or self.checkpoint < step)
+
+    def steps_from(self, first: int) -> list[int]:
+        """The steps that have figures, from one on."""
+        return sorted({step for rows in self.figures.values() for step, _ in rows if step >= first})
 
     def gaps(self) -> Iterator[tuple[int, int]]:
         """The first and last step of each stretch that the run had and the record lacks."""
+        yield from self.lost
         for source, expected in self.expected.items():
             lists = [self.figures[SCALAR, ""]] if source == "recorder" else self.figures.values()
             present = sorted({step for rows in lists for step, _ in rows})
             missing = sorted(expected.difference(present))
             ends = {(present[at - 1] + 1 if (at := bisect_left(present, step)) else 0): step for step in missing}
             yield from ends.items()
-
-
-def _lineage(headers: dict[str, list[dict[str, Any]]]) -> list[tuple[str, int | None]]:
-    """The attempts that make up the run, oldest first, each with the step from which it replaces those before it.
-
-    The newest attempt names those that it continues, so a branch that was given up is passed over. One that was
-    resumed without a state continues whatever came before it.
-    """
-    chain: list[tuple[str, int | None]] = []
-    while earlier := [name for name in headers if not chain or name < chain[0][0]]:
-        newest = max(earlier)
-        named = next(filter(None, (_named_lineage(header, newest) for header in headers[newest])), None)
-        chain[:0] = named or [(newest, None)]
-    return chain
-
-
-def _named_lineage(header: dict[str, Any], attempt: str) -> list[tuple[str, int | None]]:
-    """A header's lineage; empty unless its attempts are in order and end with the header's own."""
-    try:
-        lineage: list[tuple[str, int | None]] = [(str(name), index(step)) for name, step in header["lineage"]]
-    except (KeyError, TypeError, ValueError):
-        return []
-    names = [name for name, _ in lineage]
-    return lineage if names[-1:] == [attempt] and names == sorted(set(names)) else []
 
 
 def _users_scalars(rows: list[tuple[int, Figures]], taken: set[str]) -> list[tuple[int, Figures]]:
@@ -231,40 +233,80 @@ def record_name(run_name: str, folder: str) -> str:
     return run_name + re.sub(r"^observer(-|$)|^", "/", folder, count=1).rstrip("/")
 
 
-def read_record(directory: Path, name: str = "", progress: Progress = no_progress, earlier: Sequence[Path] = ()) -> Run:
-    """The run in a record's directory, called `name` if it has none. No sketch is read until it is asked for.
+def _joined(gaps: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Stretches of steps in order, with those that touch made one."""
+    joined: list[tuple[int, int]] = []
+    for first, last in sorted(gaps):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = joined[-1][0], max(joined[-1][1], last)
+        else:
+            joined.append((first, last))
+    return joined
 
-    `earlier` names further directories with attempts at the same run.
+
+def _replay_chain(replay: _Replay, attempts: Attempts, last: str, progress: Progress) -> list[Replaced]:
+    """Replay the attempts that led to `last`. Gives those that lost more steps than an ordinary resume replaces."""
+    chain = attempts.chain(last)
+    segments = {name: attempts.segments.get(name, []) for name, _ in chain}
+    if (old := segments.get("")) and len(old) < (count := storage.segment_order(old[-1])[1] + 1):
+        replay.problems.append(f"Of {count} segments, only {len(old)} have a journal; the others are missing.")
+    sizes = [_size(storage.stream_path(path, "figures")) for paths in segments.values() for path in paths]
+    starts = accumulate(sizes, initial=0)
+    total = sum(sizes)
+    replaced = []
+    previous = None
+    for attempt, first_step in chain:
+        if first_step is not None:
+            steps = [] if replay.was_cut_short_at(first_step) else replay.steps_from(first_step)
+            if previous is not None and len(steps) > storage.FEW_STEPS:
+                replaced.append(Replaced(previous, steps[0], steps[-1]))
+            replay.rewind(first_step)
+        replay.checkpoint = None
+        replay.is_stopped = False
+        if attempt != last and not attempts.is_readable(attempt):
+            replay.problems.append(f"{segments[attempt][0].name} is in a newer format. Upgrade torch-observer.")
+            continue
+        for path, start in zip(segments[attempt], starts, strict=False):
+            replay.read_segment(path, lambda done: progress(start + done, total))  # noqa: B023
+            previous = attempt
+    return replaced
+
+
+def read_record(
+    directory: Path,
+    name: str = "",
+    progress: Progress = no_progress,
+    earlier: Sequence[Path] = (),
+    *,
+    segment: Path | None = None,
+) -> Run:
+    """The newest run in a record's directory, called `name` if it has none. No sketch is read until it is asked for.
+
+    `earlier` names further directories with attempts at the same run. With `segment`, the run is read as the attempt
+    that wrote this file left it.
     """
     segments = [path for folder in (*earlier, directory) for path in storage.segments(folder.resolve())]
     longest = {path.name: path for path in sorted(segments, key=_size)}
-    if not longest:
+    attempts = Attempts(longest.values())
+    if not longest or (segment is not None and storage.attempt_of(segment) not in attempts.segments):
         raise RunError(f"{directory} holds no record.")
-    attempts: dict[str, list[Path]] = defaultdict(list)
-    for path in sorted(longest.values(), key=storage.segment_order):
-        attempts[storage.attempt_of(path)].append(path)
+    last = attempts.newest() if segment is None else storage.attempt_of(segment)
     replay = _Replay(directory.resolve())
-    lineage = _lineage({attempt: list(map(storage.header_of, paths)) for attempt, paths in attempts.items()})
-    if (old := attempts[""]) and len(old) < (count := storage.segment_order(old[-1])[1] + 1):
-        replay.problems.append(f"Of {count} segments, only {len(old)} have a journal; the others are missing.")
-    streams = [storage.stream_path(path, "figures") for attempt, _ in lineage for path in attempts[attempt]]
-    sizes = list(map(_size, streams))
-    starts, total = accumulate(sizes, initial=0), sum(sizes)
-    for attempt, first_step in lineage:
-        if first_step is not None:
-            replay.rewind(first_step)
-        for path, start in zip(attempts[attempt], starts, strict=False):
-            replay.read_segment(path, lambda done: progress(start + done, total))  # noqa: B023
+    replaced = _replay_chain(replay, attempts, last, progress)
     logged = replay.figures.pop((SCALAR, storage.LOGGED), [])
-    if not (replay.finished or replay.problems or any(replay.figures.values()) or replay.summaries):
+    has_steps = any(replay.figures.values()) or bool(replay.summaries)
+    if not (replay.finished or replay.problems or has_steps):
         replay.problems.append("The record has no step: it has just begun, or was cut off before its first batch.")
-    gaps = sorted(set(replay.gaps()))
-    for first, last in gaps[:MAX_GAPS]:
-        replay.problems.append(f"Step {last} is missing." if first == last else f"Steps {first} to {last} are missing.")
+    gaps = _joined(replay.gaps())
+    for first, end in gaps[:MAX_GAPS]:
+        replay.problems.append(f"Step {end} is missing." if first == end else f"Steps {first} to {end} are missing.")
     if len(gaps) > MAX_GAPS:
         replay.problems.append(
             f"{len(gaps) - MAX_GAPS:,} further gaps lie between steps {gaps[MAX_GAPS][0]} and {gaps[-1][1]}."
         )
+    if has_steps and not replay.finished:
+        replay.problems.append(ABRUPT_END)
+    replay.problems += other_runs(attempts, last, replaced)
     taken = {scalar for groups in {row.groups for _, row in replay.figures[SCALAR, ""]} for scalar in groups}
     summaries: dict[str, dict[int, Any]] = defaultdict(dict)
     for (signal, step), batches in replay.summaries.items():
@@ -273,14 +315,14 @@ def read_record(directory: Path, name: str = "", progress: Progress = no_progres
         )
     return Run(
         replay.header.get("name") or name or replay.directory.name,
-        str(directory),
+        str(segment or directory),
         {key: rows for key, rows in replay.figures.items() if rows},
         dict(summaries),
         replay.layouts,
         alerts=replay.alerts,
         dataset=replay.dataset,
         config=replay.config,
-        _batch_folders=[replay.directory / batch_files.FOLDER, *replay.batch_folders],
+        _batch_folders=replay.batch_folders,
         problems=replay.problems,
         finished=replay.finished,
         step_key=replay.header.get("step_key"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from observer import storage
+from observer.record.worker import settle_all
 from observer.runs.files import reading
 from observer.runs.record import read_record, record_name
 from observer.runs.run import Progress, Run, RunError, no_progress
@@ -36,7 +37,8 @@ def load(source: Source, *, keys: Mapping[str, str] | None = None) -> Run:
     `source` is a record's directory, a W&B run folder or `.wandb` file, a `trainer_state.json`, a folder of
     TensorBoard event files, a folder that holds just one of these, `entity/project/run_id`, or the URL of a W&B run.
     A W&B run gives its record if it has one, and otherwise what its history shows. Whatever is intact is read, and
-    the rest is named in `Run.problems`.
+    the rest is named in `Run.problems`. A record's directory gives its newest run. `problems` then names any other,
+    with the segment file that reads it.
 
     `keys` says what a history's keys hold where their spelling is not a usual one, as in
     `{"W/{group}": "weight", "objective": "loss"}`. `Run.keys` tells what was taken as what.
@@ -58,6 +60,7 @@ def read_source(source: Source, progress: Progress, keys: Keys = None) -> Run:
     if not text.strip():
         raise RunError("The name of the run is empty. Give a path, entity/project/run_id or a URL.")
     path = Path(os.path.expanduser(text))
+    settle_all()
     with reading(path):
         if path.exists():
             return _read_path(path, progress, keys)
@@ -77,7 +80,7 @@ def _read_path(path: Path, progress: Progress, keys: Keys) -> Run:
     elif not path.is_file():
         raise RunError(f"{path} is neither a file nor a folder.")
     elif storage.FILE_NAME.fullmatch(path.name):
-        path = path.parent
+        return _read_attempt(path, progress)
     if path.is_file():
         return _read_file(path, progress, keys)
     if not storage.segments(path):
@@ -86,6 +89,14 @@ def _read_path(path: Path, progress: Progress, keys: Keys) -> Run:
         if files := [file for file in path.iterdir() if is_event_file(file.name) and file.is_file()]:
             return read_event_files(path, files, progress, keys)
     return read_record(path, _name_of_record(path.resolve()), progress)
+
+
+def _read_attempt(segment: Path, progress: Progress) -> Run:
+    """The run as the attempt that wrote a segment left it."""
+    directory = segment.parent.resolve()
+    folders = _earlier_attempts(directory.parent.parent) if directory.parent.name == "files" else []
+    earlier = [folder / "files" / directory.name for folder in folders]
+    return read_record(segment.parent, _name_of_record(directory), progress, earlier, segment=segment)
 
 
 def _read_file(path: Path, progress: Progress, keys: Keys) -> Run:

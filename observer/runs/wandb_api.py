@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tempfile
 import weakref
@@ -25,7 +26,9 @@ PAGE_ROWS = 500
 
 _PART = r"[^/\\\s.~:][^/\\:]*"
 PROJECT = re.compile(rf"{_PART}/{_PART}/?")
-_ADDRESS = re.compile(rf"({_PART})/({_PART})/(?:runs/)?({_PART})(?:/(observer(?:-[\w -]+)?))?")
+_ADDRESS = re.compile(
+    rf"({_PART})/({_PART})/(?:runs/)?({_PART})(?:/(observer(?:-[\w -]+)?)(?:/({storage.FILE_NAME.pattern}))?)?"
+)
 _URL_PATH = re.compile(r".*/([^/]+)/([^/]+)/runs/([^/]+)(?:/.*)?")
 _RECORD_FILE = re.compile(rf"(observer(?:-[\w -]+)?)/(?:{storage.FILE_NAME.pattern})")
 
@@ -36,9 +39,10 @@ class Address:
 
     path: str  # entity/project/run_id
     record: str | None = None  # the folder among its files, if it has several records
+    segment: str | None = None  # a file in that folder, whose attempt is wanted in place of the newest
 
     def __str__(self) -> str:
-        return f"{self.path}/{self.record}" if self.record else self.path
+        return "/".join(filter(None, (self.path, self.record, self.segment)))
 
 
 def is_url(text: str) -> bool:
@@ -52,7 +56,9 @@ def parse_address(text: str) -> Address | None:
     """
     if not is_url(text):
         match = _ADDRESS.fullmatch(text.rstrip("/"))
-        return Address("/".join(match.groups()[:3]), match[4]) if match and not text.endswith(".wandb") else None
+        if not match or text.endswith(".wandb"):
+            return None
+        return Address("/".join(match.groups()[:3]), match[4], match[5])
     try:
         match = _URL_PATH.fullmatch(urlsplit(text).path)
     except ValueError:
@@ -91,7 +97,9 @@ def _fetch_record(remote: Any, address: Address, progress: Progress) -> Run | No
     with ExitStack() as cleanup:
         root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="observer-", ignore_cleanup_errors=True))
         _download(records[folder], root, address, progress)
-        run = read_record(Path(root, folder))
+        directory = Path(root, folder).resolve()
+        run = read_record(directory, segment=directory / address.segment if address.segment else None)
+        run.problems[:] = [text.replace(f"{directory}{os.sep}", f"{address.path}/{folder}/") for text in run.problems]
         weakref.finalize(run, cleanup.pop_all().close)  # its sketches are read on demand
     run.config = run.config or dict(remote.config)
     run.name, run.source = record_name(remote.name or remote.id, folder), str(address)

@@ -121,7 +121,7 @@ def test_the_nesting_comes_back_without_the_other_values():
     expected = [{"x": inputs.T.bfloat16(), "none": None}, ({3: labels, "again": labels}, None)]
     torch.testing.assert_close(kept := load(observer.directory).batch(20), expected, rtol=0, atol=0, equal_nan=True)
     assert (type(kept), type(kept[1])) == (list, tuple)
-    (path,) = observer.directory.glob("batches/*")
+    (path,) = observer.directory.glob("batches/*/*")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(RunError, match="damaged"):
         load(observer.directory).batch(20)
@@ -129,7 +129,7 @@ def test_the_nesting_comes_back_without_the_other_values():
 
 def test_kept_batches_are_bounded_in_number_and_size():
     train(classifier(), batches(50, dict.fromkeys(range(20, 50, 2), math.nan)), directory="record")
-    assert sorted(int(path.name[5:7]) for path in Path("record/batches").iterdir()) == [
+    assert sorted(int(path.name[5:7]) for path in Path("record/batches").glob("*/*")) == [
         20,
         22,
         24,

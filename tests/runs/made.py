@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from observer import load, summarize
+from observer.record.writer import RecordWriter
 from observer.records import TOTAL, Block, Figures, StepRecord
-from observer.sinks.segments import RecordWriter
 from tests.support.wandb_log import finish
 
 BLOCK = 32768
@@ -26,7 +26,6 @@ def record(directory, snapshots=None, norms=None, *, name="", scalars=None, clos
     """A record of `snapshots[step][group]`, raw gradients, and of `norms[step][signal][group]`."""
     snapshots, norms = snapshots or {}, norms or {}
     writer = RecordWriter(Path(directory), "id", name=name)
-    writer.open_segment()  # so that a record without steps exists too
     for step in sorted({*snapshots, *norms}):
         summaries = {group: summary_of(values) for group, values in snapshots.get(step, {}).items()}
         by_signal = {"gradient": {group: each.norm for group, each in summaries.items()}} | norms.get(step, {})

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from observer import Observer, load
-from observer.sinks import segments
+from observer.record import writer as segments
 from tests.support import online
 from tests.support.online import PATH
 from tests.support.process import run_python

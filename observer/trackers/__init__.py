@@ -1,0 +1,1 @@
+"""The services that chart a run and keep its files."""
