@@ -51,7 +51,8 @@ class Backlog:
             if record.blocks != self._blocks:
                 self._add_line("blocks", step=record.step, blocks=[asdict(block) for block in record.blocks])
             self._blocks = record.blocks
-        self._latest[source] = record.step
+        if record.scalars or source != "recorder":  # A reader knows the recorder's steps by their scalars.
+            self._latest[source] = record.step
         for (signal, statistic), figures in (record.figures | {(SCALAR, ""): Figures.of(record.scalars)}).items():
             if figures.groups:
                 self._rows.append((record.step, signal, statistic, figures))
@@ -61,6 +62,8 @@ class Backlog:
                 batch = storage.encode_summaries(record.step, signal, summaries)
                 data = storage.batch_entry("summaries", batch, step=record.step, signal=signal)
                 self._add(Entry("summaries", data, (record.step, record.step)))
+        if record.summaries:  # Damage to one batch then costs little, however far the writer had fallen behind.
+            self._encode_rows()
 
     def note(self, entry_type: str, **fields: Any) -> None:
         """Add an entry after all that was added so far. Its fields must be JSON values."""

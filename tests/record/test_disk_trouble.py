@@ -11,6 +11,7 @@ import pytest
 
 from observer import Observer, ObserverWarning, load
 from observer.record import backlog, inlet, worker, writer
+from observer.records import Figures, StepRecord
 from tests.record.attempts import attempt, losses, new_inlet, step
 from tests.runs.made import offline_run
 from tests.support.toys import G
@@ -84,6 +85,17 @@ def test_recording_goes_on_after_a_deletion(directory, closes_segments, loss):
     run = load(observer.directory)
     assert (run.steps, run.problems[-1], run.finished) == ([6, 7, 8], "Steps 0 to 5 are missing.", True)
     assert (run.config, list(run.blocks)) == ({"seed": 1}, ["G"])
+
+
+def test_a_step_whose_later_part_alone_is_left_is_listed():
+    record = new_inlet()
+    step(record, 0)
+    record.flush()
+    shutil.rmtree("record")
+    record.add_step(StepRecord(0, figures={("update", "norm"): Figures.of({"total_model": 1.0})}))
+    step(record, 1)
+    record.close(for_good=True)
+    assert losses("record") == ([1], ["Step 0 is missing."])
 
 
 def test_a_deleted_record_among_the_files_of_a_wandb_run_goes_on():

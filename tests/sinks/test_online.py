@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from observer import Observer, load
+from observer.record import backlog
 from observer.record import writer as segments
 from tests.support import online
 from tests.support.online import PATH
@@ -69,6 +70,7 @@ def test_a_resumed_run_keeps_its_history_and_sends_nothing_twice(server, with_st
 @pytest.mark.parametrize("directory", [None, "elsewhere"])
 def test_segments_are_sent_once_each_while_the_run_goes_on(server, monkeypatch, directory):
     monkeypatch.setattr(segments, "MAX_SEGMENT_BYTES", 20_000)
+    monkeypatch.setattr(backlog, "BATCH_BYTES", 2000)
     with online.init():
         observer = Observer(G(), every=2, directory=directory, strict=True)
         record(observer, range(60))
@@ -129,6 +131,17 @@ def test_what_a_killed_attempt_left_on_a_shared_disk_is_sent_by_the_next(server,
         observer.load_state_dict(state)
         record(observer, [5])
     assert (load(PATH).steps, load(PATH).problems) == (list(range(6)), [])
+
+
+def test_a_requeued_run_that_starts_over_leaves_its_first_attempt_readable_on_the_server(server):
+    for resume, losses in ((None, [1, 2, 3]), ("must", [4])):
+        shutil.rmtree("wandb", ignore_errors=True)
+        with online.init(resume=resume), Observer(G(), strict=True) as observer:
+            for step, loss in enumerate(losses):
+                observer.step(loss, step=step)
+    run = load(PATH)
+    (problem,) = run.problems
+    assert (run.scalar("loss"), load(problem.rpartition(" ")[2]).scalar("loss")) == ({0: 4}, {0: 1, 1: 2, 2: 3})
 
 
 @pytest.mark.parametrize("checkpoint_seconds", [None, 10, 600, 3600])
