@@ -64,7 +64,7 @@ function plot(id, caption, traces, layout) {
   // Only the first of all crosses is labelled, or the labels of several runs would cover each other.
   const [first] = traces.filter((trace) => trace.isBreak).sort((a, b) => a.x[0] - b.x[0]);
   if (first) Object.assign(first, { mode: "markers+text", text: ["NaN, ∞"], textposition: "bottom right", textfont: { size: 10 }, cliponaxis: false });
-  document.querySelector(`.save[data-plot="${id}"]`).onclick = () => savePlot(id, caption);
+  handle(document.querySelector(`.save[data-plot="${id}"]`), "click", () => savePlot(id, caption));
   return Plotly.react($(id), traces, { ...base, ...layout }, { displayModeBar: false, showTips: false, doubleClick: false });
 }
 

@@ -71,6 +71,13 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+/** A button that does `action` when it is clicked. */
+function clickable(properties, label, action) {
+  const made = element("button", { type: "button", ...properties }, label);
+  handle(made, "click", action);
+  return made;
+}
+
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const runColour = (run) => `var(--run-${run})`;
 const swatch = (colour) => element("i", { className: "swatch", style: `background: ${colour}` });
@@ -85,7 +92,7 @@ function setOptions(select, options, chosen) {
 
 function setSegments(holder, options, chosen, choose) {
   if (!holder.children.length) {
-    holder.append(...options.map(([value, label]) => element("button", { type: "button", onclick: () => choose(value) }, label)));
+    holder.append(...options.map(([value, label]) => clickable({}, label, () => choose(value))));
   }
   options.forEach(([value], index) => holder.children[index].setAttribute("aria-pressed", value === chosen));
 }
@@ -127,6 +134,14 @@ const address = {
   },
 };
 
+/**
+ * Set a target's handler of an event, in place of an earlier one. Its result is dropped, because a browser takes
+ * `false` as an order to cancel the event, and a cancelled click opens no fold.
+ */
+function handle(target, event, handler) {
+  target[`on${event}`] = (happened) => void handler(happened);
+}
+
 /** Bring the parts of the side card that hold the evidence on screen. The first matters most. */
 function reveal(...ids) {
   $("layer-card").scrollTop = 0;
@@ -145,7 +160,7 @@ async function startPage({ prepare, restore, redraw, wire }) {
     throw error;
   }
   wire();
-  $("filter").oninput = () => go({ filter: typedFilter() }, "filter");
+  handle($("filter"), "input", () => go({ filter: typedFilter() }, "filter"));
   addEventListener("popstate", () => ((address.lastGesture = null), restore(address.read())));
   let [width, timer] = [document.body.clientWidth, null];
   new ResizeObserver(() => {
@@ -154,6 +169,6 @@ async function startPage({ prepare, restore, redraw, wire }) {
     clearTimeout(timer);
     timer = setTimeout(redraw, 100);
   }).observe(document.body);
-  matchMedia("screen and (prefers-color-scheme: dark)").onchange = redraw;
+  handle(matchMedia("screen and (prefers-color-scheme: dark)"), "change", redraw);
   document.body.dataset.ready = "";
 }

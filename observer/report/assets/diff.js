@@ -99,7 +99,7 @@ async function prepare() {
 
 function wire() {
   $("all").on("plotly_click", ({ points }) => go({ tensor: points[0].x }));
-  $("answer").onclick = ({ target }) => target.dataset.tensor && (go({ tensor: keyOf(target.dataset.tensor), status: "", filter: "", sort: "" }), reveal("histogram"));
+  handle($("answer"), "click", ({ target }) => target.dataset.tensor && (go({ tensor: keyOf(target.dataset.tensor), status: "", filter: "", sort: "" }), reveal("histogram")));
 }
 
 startPage({ prepare, restore, redraw: () => update({}, true), wire });

@@ -207,7 +207,7 @@ function drawHeat() {
 
   const marked = marks.filter((mark) => shown.includes(mark.run));
   const isThinned = panels.some(({ grid, edges }) => (!state.span && edges.length <= grid.first.length) || grid.first.some((step, at) => step < grid.last[at]));
-  const zoomOut = element("button", { type: "button", className: "plain", onclick: () => go({ span: null, rowSpan: null }) }, "Zoom out");
+  const zoomOut = clickable({ className: "plain" }, "Zoom out", () => go({ span: null, rowSpan: null }));
   const key = [
     marked.length && [swatch("var(--alarm); border-radius: 50%"), "finding"],
     marked.some((mark) => !mark.cause) && [element("i", { className: "swatch ring" }), "also affected"],

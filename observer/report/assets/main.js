@@ -123,13 +123,13 @@ function play(on) {
 
 function wire() {
   wireParts();
-  $("statistic").onchange = ({ target }) => go({ map: mapOf(state.signal, target.value) });
-  $("view").onchange = ({ target }) => go({ view: target.value });
-  $("layer").onchange = ({ target }) => go({ group: Number(target.value) });
-  $("step").oninput = ({ target }) => (play(false), goToStop(Number(target.value)));
-  $("play").onclick = () => play(player === null);
-  for (const [id, name] of SWITCHES) $(id).onchange = ({ target }) => go({ [name]: target.checked });
-  $("answer").onclick = ({ target }) => "group" in target.dataset && openEvidence(target.dataset);
+  handle($("statistic"), "change", ({ target }) => go({ map: mapOf(state.signal, target.value) }));
+  handle($("view"), "change", ({ target }) => go({ view: target.value }));
+  handle($("layer"), "change", ({ target }) => go({ group: Number(target.value) }));
+  handle($("step"), "input", ({ target }) => (play(false), goToStop(Number(target.value))));
+  handle($("play"), "click", () => play(player === null));
+  for (const [id, name] of SWITCHES) handle($(id), "change", ({ target }) => go({ [name]: target.checked }));
+  handle($("answer"), "click", ({ target }) => "group" in target.dataset && openEvidence(target.dataset));
   addEventListener("popstate", () => play(false));
 }
 

@@ -12,7 +12,7 @@ function drawParts() {
   setOptions($("parts-run"), having.map((run) => [run.index, run.name]), run.index);
   $("parts-run").hidden = runs.length === 1;
   Object.assign($("parts-step"), { max: steps.length - 1, value: stop, disabled: steps.length < 2 });
-  $("parts-step").oninput = ({ target }) => go({ step: steps[Number(target.value)] }, "slider");
+  handle($("parts-step"), "input", ({ target }) => go({ step: steps[Number(target.value)] }, "slider"));
   $("parts-label").textContent = `step ${steps[stop]}${sampled[stop] ? ", from a sample" : ""}`;
   $("parts-title").textContent = `${capital(map.part)}s by layer`;
 
@@ -46,6 +46,6 @@ function drawParts() {
 }
 
 function wireParts() {
-  $("parts-figure").onchange = ({ target }) => go({ parts: target.value });
-  $("parts-run").onchange = ({ target }) => go({ partsRun: target.value });
+  handle($("parts-figure"), "change", ({ target }) => go({ parts: target.value }));
+  handle($("parts-run"), "change", ({ target }) => go({ partsRun: target.value }));
 }

@@ -52,8 +52,8 @@ async function prepare() {
 }
 
 function wire() {
-  $("layer").onchange = ({ target }) => go({ group: Number(target.value) });
-  $("answer").onclick = ({ target }) => "group" in target.dataset && openEvidence(target.dataset);
+  handle($("layer"), "change", ({ target }) => go({ group: Number(target.value) }));
+  handle($("answer"), "click", ({ target }) => "group" in target.dataset && openEvidence(target.dataset));
 }
 
 startPage({ prepare, restore, redraw: () => update({}, true), wire });

@@ -95,7 +95,7 @@ function drawRuns() {
 
 function drawFindings() {
   const cards = (runs[state.run]?.findings ?? []).map((finding, at) => {
-    const link = element("button", { type: "button", className: "link", onclick: () => openEvidence(finding) }, finding.group);
+    const link = clickable({ className: "link" }, finding.group, () => openEvidence(finding));
     const where = element("p", {}, element("strong", {}, finding.title), " in ", link, ` at step ${finding.step}`, element("span", { className: "badge" }, finding.severity));
     return element("li", { className: `finding ${finding.severity}` }, element("span", { className: `number ${finding.severity}` }, `${at + 1}`), element("div", {}, where, element("p", {}, finding.message)));
   });

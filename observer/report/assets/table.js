@@ -16,9 +16,9 @@ const nameButton = (name, label) => element("button", { type: "button", classNam
 class Table {
   constructor(id, { onPick, onSort }) {
     Object.assign(this, { table: $(id), holder: $(id).parentNode, body: $(id).tBodies[0], onPick, onSort, rows: [] });
-    this.holder.onscroll = () => this.holder.scrollTop + 2 * this.holder.clientHeight >= this.holder.scrollHeight && this.extend(this.body.rows.length + PAGE);
-    this.body.onclick = ({ target }) => target.closest("tr") && onPick(this.rows[target.closest("tr").sectionRowIndex], true);
-    this.table.onkeydown = (event) => this.move(event);
+    handle(this.holder, "scroll", () => this.holder.scrollTop + 2 * this.holder.clientHeight >= this.holder.scrollHeight && this.extend(this.body.rows.length + PAGE));
+    handle(this.body, "click", ({ target }) => target.closest("tr") && onPick(this.rows[target.closest("tr").sectionRowIndex], true));
+    handle(this.table, "keydown", (event) => this.move(event));
     this.table.addEventListener("focusin", ({ target }) => this.setStop(target));
   }
 
