@@ -51,8 +51,8 @@ _SHAPES = tuple(
     for pattern in (
         r"(?s)(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY.*?(-----END [A-Z ]*-----|\Z))",
         rf"(?<![A-Za-z\d])(?P<secret>{'|'.join(_PREFIXED)})",
-        # A URL's user and password. A colon that is followed by a number and a slash begins a port.
-        r"://(?P<secret>[^\s:/]{0,256}:(?!\d+/)((?!://)\S){1,512})@",
+        # A URL's user and password, also once a `Path` has dropped a slash. A colon, digits and a slash are a port.
+        r":/{1,2}(?P<secret>[^\s:/]{0,256}:(?!\d+/)((?!://)\S){1,512})@",
         r"https?://(?P<secret>[^\s:/@]{1,512})@",
         r"(?<![^\s=\"'])(?P<secret>[\w.-]{1,256}:[^\s:/@]{1,512})@(?=[\w-]+[.(]|[\w-]+:\d{2,5}\b)",
         r"(?i)[?&;]([\w-]{0,40}signature|sig|key|code|hmac)=(?P<secret>[^\s&;\"']+)",

@@ -18,6 +18,7 @@ from observer.cli.export import export
 from observer.cli.show import show
 from observer.cli.sweep import sweep
 from observer.cli.terminal import BROKEN_PIPE, ERROR, INTERRUPTED, one_line
+from observer.credentials import masked_text
 
 
 def _explained(error: Exception) -> str:
@@ -48,7 +49,7 @@ class _Commands(click.Group):
         except Exception as error:
             if os.environ.get("OBSERVER_DEBUG"):
                 traceback.print_exc()
-            click.echo(f"Error: {one_line(_explained(error))}", err=True)
+            click.echo(f"Error: {one_line(masked_text(_explained(error)))}", err=True)
             ctx.exit(ERROR)
 
 

@@ -17,8 +17,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from observer import batch_files
+from observer.credentials import masked
 from observer.metrics import EVIDENCE, VALUE
 from observer.records import SCALAR, TOTAL, Alert, Block, Figures, StepRecord
+from observer.runs.profiles import without_text
 from observer.summary import Floats, Ints, Summary
 
 if TYPE_CHECKING:
@@ -90,13 +92,21 @@ class Run:
     approximate: bool = False  # its summaries were rebuilt from coarse histograms
     unsigned: frozenset[str] = frozenset()  # the signals whose summaries are of magnitudes, from log2|x| histograms
     finished: bool = False  # it was closed in order
-    config: dict[str, Any] = field(default_factory=dict)  # its settings
+    config: dict[str, Any] = field(default_factory=dict)  # its settings, with credentials masked
     step_key: str | None = None  # the x axis of the recorder's charts, if the record tells it
     logged_keys: dict[str, Meaning] = field(default_factory=dict)  # of a history, those that were read
     unread_keys: list[str] = field(default_factory=list)  # of a history, the other keys of numbers or histograms
     media_keys: set[str] = field(default_factory=set)  # of a history, those of pages and plots
     _logged: Rows = ()  # scalars that the user logged to W&B beside the record. The rules do not read them
     _batch_folders: Sequence[Path] = ()  # where its kept batches may be
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Old records and other tools' logs hold credentials and text of the data. Every reader's result passes here.
+        if name == "config":
+            value = masked(value) if isinstance(value, Mapping) else {}
+        elif name == "dataset":
+            value = without_text(value)
+        super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
         # A signal of plain numbers is compared and shown as if each number were a distribution of one value.

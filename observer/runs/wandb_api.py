@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from observer import compat, storage
+from observer.credentials import masked_text
 from observer.runs.history import HistoryReader
 from observer.runs.record import read_record, record_name
 from observer.runs.run import Progress, Run, RunError
@@ -64,7 +65,9 @@ def parse_address(text: str) -> Address | None:
     except ValueError:
         match = None
     if not match:
-        raise RunError(f"{text} is not the URL of a W&B run, which has the form .../entity/project/runs/run_id.")
+        raise RunError(
+            f"{masked_text(text)} is not the URL of a W&B run, which has the form .../entity/project/runs/run_id."
+        )
     return Address("/".join(map(unquote, match.groups())))
 
 
@@ -150,7 +153,7 @@ def _status(error: BaseException | None) -> int:
 
 
 def _cause(error: Exception) -> str:
-    text = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    text = " ".join(masked_text(str(error)).split())[:300].rstrip(".") or type(error).__name__
     if "Could not find run" in text:
         return "there is no such run, or your account may not see it."
     if _status(error) == 429 or re.search(r"\b429\b|rate limit", text, re.I):

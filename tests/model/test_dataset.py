@@ -1,13 +1,19 @@
+import json
 import math
+import random
+import traceback
+from collections import UserDict
 
 import datasets
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, StackDataset, Subset, TensorDataset
 
 from observer import Observer, ObserverWarning, load
 from observer.model.dataset import MAX_ROWS, profile_dataset
+from observer.runs.profiles import without_text
+from tests.support.leaks import MARKER
 from tests.support.toys import G
 from tests.support.wandb_log import records
 
@@ -34,7 +40,7 @@ def test_a_table():
     assert (text["missing"], text["lengths"]["median"], "balance" in text) == (1, 2, False)
     assert (ids["missing"], ids["lengths"]["max"], ids["values"]["mean"]) == (1, 3, pytest.approx(3))
     assert (score["nans"], score["infs"], score["values"]["mean"], score["values"]["max"]) == (1, 1, 2, 3)
-    assert label["balance"] == {"no": 0.75, "yes": 0.25}
+    assert label["balance"] == [0.75, 0.25]
 
 
 @pytest.mark.parametrize("kind", ["torch", "numpy"])
@@ -63,7 +69,8 @@ def test_a_large_dataset_is_sampled_with_a_seed():
     assert profile == profile_dataset(dataset)
     assert (profile["rows"], profile["sampled"], profile["estimated"]) == (50_000, MAX_ROWS, True)
     assert profile["columns"]["0"]["values"]["mean"] == pytest.approx(2, abs=0.1)
-    assert profile["columns"]["1"]["balance"] == pytest.approx(dict.fromkeys("0123", 0.25), abs=0.05)
+    assert profile["columns"]["0"]["shape"] == [3]
+    assert profile["columns"]["1"]["balance"] == pytest.approx([0.25] * 4, abs=0.05)
 
 
 def test_sampling_stops_when_the_time_is_up(monkeypatch):
@@ -73,9 +80,9 @@ def test_sampling_stops_when_the_time_is_up(monkeypatch):
 
 
 def test_odd_rows():
-    rows = [{"image": np.ones((2, 2), np.uint8)[::-1], "nested": {"ragged": [[1], [2, 3]]}, "thing": object()}] * 2
+    rows = [{"image": np.ones((2, 2), np.uint8)[::-1], "ragged": [[1], [2, 3]], "thing": object()}] * 2
     columns = profile_dataset(rows)["columns"]
-    assert (columns["image"]["values"]["max"], columns["nested.ragged"]["lengths"]["max"]) == (1, 2)
+    assert (columns["image"]["values"]["max"], columns["ragged"]["lengths"]["max"]) == (1, 2)
     assert columns["thing"] == {"type": "object", "missing": 0}
     assert profile_dataset([])["columns"] == {}
 
@@ -95,8 +102,154 @@ def test_a_stream_is_never_consumed():
     assert next(generator) == 0
 
 
-def test_a_dataset_that_raises_costs_only_its_profile():
-    broken = TABLE.with_transform(lambda rows: 1 / 0)
-    with Observer(G(), dataset=broken) as observer, pytest.warns(ObserverWarning, match="profile the dataset"):
+def test_torchs_wrappers_are_read_through():
+    numbers = TensorDataset(torch.arange(10))
+    joined = ConcatDataset([Subset(numbers, [1, 2]), Subset(numbers, torch.tensor([7]))])
+    values = profile_dataset(Subset(joined, [0, -1]))["columns"]["0"]["values"]
+    assert (values["min"], values["max"]) == (1, 7)
+    assert list(profile_dataset(StackDataset(text=["a"], label=range(1)))["columns"]) == ["text", "label"]
+    assert profile_dataset(TABLE.select([3, 2]))["columns"]["label"]["values"]["mean"] == 0.5
+
+
+ADDRESSES = [f"{MARKER}{number % 3}@example.org" for number in range(6)]
+LABELLED = datasets.Dataset.from_dict({"who": ADDRESSES}).class_encode_column("who")
+PRIVATE = {
+    "strings": ADDRESSES,
+    "an array of strings": np.array(ADDRESSES),
+    "a structured array": [np.zeros(1, [(MARKER, "f4")])] * 2,
+    "the names of classes": LABELLED,
+    "a stream's names of classes": LABELLED.to_iterable_dataset(),
+    "rows by key": dict.fromkeys(ADDRESSES, "text"),
+    "splits by user": {MARKER: TABLE, "train": TABLE},
+    "keys that some rows have": [{MARKER: 1, "the": 2}, {"the": 1}],
+    "keys that are no names": [dict.fromkeys(ADDRESSES, 1)] * 2,
+    "nested keys": datasets.Dataset.from_list([{"votes": {MARKER: 1}}] * 2),
+    "a stream's nested keys": datasets.Dataset.from_list([{"votes": {MARKER: 1}}]).to_iterable_dataset(),
+    "a tokenizer's output": [UserDict(text=MARKER)] * 2,
+    "numbers that identify": [{"phone": 5551234567, "salary": 55512.5}] * 2,
+}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_a_profile_holds_no_text_and_no_exact_value(name):
+    text = json.dumps(profile_dataset(PRIVATE[name]), allow_nan=False)
+    assert MARKER not in text
+    assert "55512" not in text
+
+
+def test_a_rough_range_holds_every_value():
+    values = profile_dataset([-1234.5, 50257.0])["columns"]["value"]["values"]
+    assert (values["min"], values["max"]) == (-1240, 50300)
+
+
+def test_an_old_profile_loses_its_text():
+    stream = {
+        "type": "IterableDataset",
+        "stream": True,
+        "columns": {"who": {"type": f"ClassLabel(names=['{MARKER}'])"}},
+    }
+    cleaned = without_text({"type": "dict", "splits": {"train": stream, MARKER: stream, "test": None}})
+    assert MARKER not in str(cleaned)
+    assert cleaned["splits"]["train"]["columns"] == {"who": {"type": "ClassLabel"}}
+
+
+class Augmenting(Dataset):
+    """Each row depends on its own generator, on the global ones, and on the number of reads so far."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+        self.reads = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.reads += 1
+        shift = self.reads + random.random() + np.random.rand()  # noqa: NPY002
+        return torch.randn(2, generator=self.generator) + torch.randn(2) + shift
+
+
+class Streaming(IterableDataset):
+    def __init__(self):
+        self.source = Augmenting()
+
+    def __iter__(self):
+        return (self.source[index] for index in range(4))
+
+
+class Lazy:
+    """A row that is made when it is looked at."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def __array__(self, *_, **__):
+        return self.source[0].numpy()
+
+
+def transformed():
+    source = Augmenting()
+    return TABLE.with_transform(lambda rows: {"row": [source[0] for _ in rows["label"]]})
+
+
+def subclassed():
+    class Noisy(TensorDataset):
+        source = Augmenting()
+
+        def __getitem__(self, index):
+            return self.source[index]
+
+    return Noisy(torch.zeros(4))
+
+
+def collate(rows):
+    return torch.as_tensor(np.array(rows[0]["row"] if isinstance(rows[0], dict) else rows[0]))
+
+
+STATEFUL = {
+    "map-style": Augmenting,
+    "iterable": Streaming,
+    "wrapped": lambda: ConcatDataset([Subset(Augmenting(), range(4))]),
+    "lazy rows": lambda: [Lazy(Augmenting())] * 4,
+    "a transform": transformed,
+    "a subclass": subclassed,
+}
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_profile_leaves_training_as_it_is(name):
+    def weights(*, profiled):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        loader = DataLoader(STATEFUL[name](), shuffle=name != "iterable", collate_fn=collate)
+        with Observer(model, optimizer, dataset=loader if profiled else None, strict=True) as observer:
+            for row in loader:
+                model(row).square().sum().backward()
+                observer.step()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert (load(observer.directory).dataset is not None) == profiled
+        return model.weight.tolist()
+
+    assert weights(profiled=True) == weights(profiled=False)
+
+
+def test_a_dataset_with_code_is_described():
+    assert profile_dataset(Augmenting()) == {"version": 2, "type": "Augmenting", "rows": 4, "sampled": 0, "columns": {}}
+    assert profile_dataset(transformed()) == profile_dataset(TABLE)
+
+
+def test_a_dataset_that_raises_costs_only_its_profile_and_is_not_quoted():
+    class Broken(Augmenting):
+        def __len__(self):
+            raise KeyError(ADDRESSES[0])
+
+    with Observer(G(), dataset=Broken()) as observer, pytest.warns(ObserverWarning, match="dataset.*KeyError") as told:
         observer.step()
     assert load(observer.directory).steps == [0]
+    with pytest.raises(ValueError, match="KeyError") as raised:
+        profile_dataset(Broken())
+    assert MARKER not in str(told[0].message) + "".join(traceback.format_exception(raised.value))
