@@ -191,11 +191,13 @@ def test_the_callbacks(wandb_run):
 def test_what_a_training_sends_to_wandb(received):
     ids = torch.tensor(list(MARKER.encode()), dtype=torch.uint8)
     model = mlp(3, 4, 1)
-    with online.init(), Observer(model, dataset=table(), config=config(0.1), report=True) as observing:
-        with pytest.warns(UserWarning, match="finite"):
-            model(torch.full((1, 3), torch.nan)).sum().backward()
-            observing.step(float("nan"), batch={"ids": ids})
-            observing.close()
+    model(torch.full((1, 3), torch.nan)).sum().backward()
+    with (
+        online.init(),
+        pytest.warns(UserWarning, match="finite"),
+        Observer(model, dataset=table(), config=config(0.1), report=True) as observing,
+    ):
+        observing.step(float("nan"), batch={"ids": ids})
     sent = b"".join(map(unpacked, received))
     assert all(part in sent for part in (b"dataset_profile", b"max_tokens", b"<!DOCTYPE html>"))
     assert MARKER.encode() not in sent

@@ -16,7 +16,7 @@ PROBLEMS = ["One part is missing.", "Another is missing.", "A third is missing."
 
 
 def open_every_fold(page):
-    """The titles of the folds, outermost first. Each is left open, after a click has closed it and one has opened it."""
+    """The titles of the folds, outermost first. Each is closed and opened by a click, and is left open."""
     titles = []
     for fold in page.locator("details").all():
         title = fold.locator("> summary")
