@@ -96,7 +96,7 @@ def test_a_toy_signal_shows_everywhere(monkeypatch, wandb_run):
     assert load("alone.wandb").series("doubled", "l2_size", "G") == run.series("doubled", "l2_size", "G")
 
     comparison = compare(run, train(0.4, directory="faster").directory)
-    assert dict(comparison.ranking("doubled"))["G"] == 1
+    assert dict(comparison.ranking("doubled", by="ks"))["G"] == 1
     shown = {signal["name"]: signal for signal in report_data(comparison.save("report.html"))["signals"]}
     assert shown["doubled"]["maps"][0]["title"] == "size"
     assert shown["doubled"]["frames"]["steps"] == [0, 2]

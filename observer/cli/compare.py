@@ -81,7 +81,7 @@ def _print_ranking(
 @click.argument("others", metavar="RUN...", nargs=-1, required=True)
 @click.option("--signal", help="The signal to compare, such as weight or update.  [default: gradient]")
 @click.option("--step", type=terminal.STEP, help="Use the nearest snapshot to this step.  [default: the last shared]")
-@click.option("--by", type=click.Choice(ORDERS), help="The order of the groups.  [default: change; ks with --json]")
+@click.option("--by", type=click.Choice(ORDERS), default="change", show_default=True, help="The order of the groups.")
 @click.option("--tolerance", type=float, default=1e-3, show_default=True, help="Of norms, for the first divergence.")
 @terminal.top_option(20)
 @terminal.report_option
@@ -93,7 +93,7 @@ def compare(
     others: tuple[str, ...],
     signal: str | None,
     step: int | None,
-    by: str | None,
+    by: str,
     tolerance: float,
     top: int,
     output: Path | None,
@@ -116,11 +116,10 @@ def compare(
     comparison = RunComparison([terminal.read(source, keys) for source in (baseline, *others)])
     signal = signal or terminal.default_signal(comparison.signals or comparison.shared_signals)
     # Only the change can also be had from norms. Whatever the runs lack is refused below, with what they do have.
-    has_histograms = signal in comparison.signals or by not in (None, "change")
+    has_histograms = signal in comparison.signals or by != "change"
     with terminal.busy("Comparing"):
         steps = comparison.aligned(signal, step) if has_histograms else None
-        order = by or ("ks" if as_json else "change")
-        differences = comparison.differences(signal, step, by=order) if has_histograms else []
+        differences = comparison.differences(signal, step, by=by) if has_histograms else []
         changes = [] if has_histograms else comparison.value_changes(signal, step)
         divergence, notes = comparison.divergence(tolerance), comparison.notes(signal, step)
     if not as_json:
@@ -141,7 +140,7 @@ def compare(
     if to_wandb:
         from observer.report.publish import publish_comparison
 
-        publish = partial(publish_comparison, comparison, signal=signal, step=step, by=by or "change")
+        publish = partial(publish_comparison, comparison, signal=signal, step=step, by=by)
         config = {"runs": comparison.names, "signal": signal, "steps": steps}
         logged = terminal.log_to_wandb(publish, " vs ".join(comparison.names), config, project, entity)
     if not as_json:

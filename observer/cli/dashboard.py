@@ -22,7 +22,7 @@ def _layer_order(runs: list[Source], by: str | None, keys: dict[str, str]) -> tu
         return [effect.group for effect in result.effects()], result.by
     comparison = RunComparison([terminal.read(source, keys) for source in runs])
     signal = terminal.default_signal(comparison.shared_signals)
-    return [group for group, _ in comparison.ranking(signal, by="change")], None
+    return [group for group, _ in comparison.ranking(signal)], None
 
 
 @click.command(short_help="Build a W&B workspace for the recorder's charts.")

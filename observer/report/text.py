@@ -127,9 +127,7 @@ def report_text(selection: Selection) -> ReportText:
     ]
     comparison, opening = selection.comparison, selection.opening(signal)
     step = opening.step if opening.before_break else selection.step
-    differences = (
-        comparison.differences(signal, step, by="change") if comparison and selection.is_ranked(signal) else []
-    )
+    differences = comparison.differences(signal, step) if comparison and selection.is_ranked(signal) else []
     if comparison is None:
         title, sentences = names[0], list(_single_run_sentences(selection.runs[0]))
         notes = list(_notes_on_one(selection))

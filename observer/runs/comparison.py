@@ -139,7 +139,7 @@ class RunComparison:
             return lambda a, b: change_of_value(a.mean, b.mean) if a.count == b.count == 1 else change_score(a, b)
         return change_score
 
-    def differences(self, signal: str = "gradient", step: int | None = None, *, by: str = "ks") -> list[Difference]:
+    def differences(self, signal: str = "gradient", step: int | None = None, *, by: str = "change") -> list[Difference]:
         """One entry for each group that another run shares with the baseline, the largest of `MEASURES[by]` first."""
         if by not in MEASURES:
             raise RunError(f"Groups cannot be ranked by {by!r}. Use one of: {', '.join(MEASURES)}.")
@@ -176,10 +176,10 @@ class RunComparison:
         ]
         return sorted(changes, key=lambda row: (-row.change, row.group == TOTAL))
 
-    def ranking(self, signal: str = "gradient", step: int | None = None, by: str = "ks") -> list[tuple[str, float]]:
+    def ranking(self, signal: str = "gradient", step: int | None = None, by: str = "change") -> list[tuple[str, float]]:
         """Each group with its distance from the baseline, largest first. Of several runs, the farthest counts.
 
-        `by` is "ks" (the Kolmogorov-Smirnov distance), "change" (scale, shape, sign and zeros, in doublings),
+        `by` is "change" (scale, shape, sign and zeros, in doublings), "ks" (the Kolmogorov-Smirnov distance),
         "wasserstein", "rms" (|log2| of the RMS ratio) or "zeros". Only "change" also ranks a signal without histograms.
         """
         if by == "change" and signal not in self.signals:

@@ -78,18 +78,19 @@ def test_the_orders_of_a_ranking(rescaled):
         groups, distances = zip(*comparison.ranking(by=by), strict=True)
         assert groups == ("thousand", "four", "gain", "same")
         assert distances == pytest.approx(np.abs(np.log2([1000, 4, 0.95, 1])), abs=0.045)
-    assert comparison.ranking()[0] == ("gain", 1.0)
+    assert comparison.ranking(by="ks")[0] == ("gain", 1.0)
+    assert comparison.ranking() == comparison.ranking(by="change")
     assert {distance for _, distance in comparison.ranking(by="zeros")} == {0}
     with pytest.raises(RunError, match="Use one of: change, ks"):
         comparison.ranking(by="size")
 
 
-def test_the_terminal_leads_with_change_and_json_keeps_its_order(rescaled):
+def test_the_terminal_and_json_lead_with_change(rescaled):
     output = observer("compare", "a", "b").stdout
     assert output.index("\nthousand ") < output.index("\nfour ") < output.index("\ngain ")
     assert "The last loss is 0.5 in a, 0.75 in b." in output
-    assert strict_json("compare", "a", "b")["differences"][0]["group"] == "gain"
-    assert strict_json("compare", "a", "b", "--by", "change")["differences"][0]["group"] == "thousand"
+    assert strict_json("compare", "a", "b")["differences"][0]["group"] == "thousand"
+    assert strict_json("compare", "a", "b", "--by", "ks")["differences"][0]["group"] == "gain"
 
 
 def test_runs_that_differ_from_the_start_have_no_first_divergence_to_speak_of(rescaled):

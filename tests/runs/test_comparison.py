@@ -43,8 +43,8 @@ def test_digits_rank_as_their_raw_gradients_do():
     slow, fast = train_digits("slow", 1e-3), train_digits("fast", 3e-2)
     comparison = compared("slow", "fast")
     expected = {group: stats.ks_2samp(slow[group], fast[group]).statistic for group in slow}
-    assert dict(comparison.ranking()) == pytest.approx(expected, abs=0.01)
-    assert [group for group, _ in comparison.ranking()] == sorted(expected, key=expected.get, reverse=True)
+    assert dict(comparison.ranking(by="ks")) == pytest.approx(expected, abs=0.01)
+    assert [group for group, _ in comparison.ranking(by="ks")] == sorted(expected, key=expected.get, reverse=True)
     for each in comparison.differences():
         a, b = slow[each.group].astype(float), fast[each.group].astype(float)
         assert each.zero_share_change == pytest.approx(np.mean(b == 0) - np.mean(a == 0))
@@ -177,13 +177,13 @@ def test_of_several_runs_the_farthest_ranks_a_group():
     x = normal()
     runs = {"a": (x, x), "b": (x + 1, x), "c": (x, x + 9)}
     comparison = compared(*(record(name, {0: dict(zip("pq", own, strict=True))}) for name, own in runs.items()))
-    assert [(each.group, each.run) for each in comparison.differences()][:2] == [("q", "c"), ("p", "b")]
-    assert comparison.ranking() == [("q", 1), ("p", pytest.approx(stats.ks_2samp(x, x + 1).statistic, abs=0.01))]
+    assert [(each.group, each.run) for each in comparison.differences(by="ks")][:2] == [("q", "c"), ("p", "b")]
+    assert comparison.ranking(by="ks") == [("q", 1), ("p", pytest.approx(stats.ks_2samp(x, x + 1).statistic, abs=0.01))]
 
 
 def test_groups_that_only_some_runs_have_are_listed():
     comparison = compared(record("a", snapshots([0], ["body", "old"])), record("b", snapshots([0], ["body", "new"])))
-    assert comparison.ranking() == [("body", 0)]
+    assert comparison.ranking(by="ks") == [("body", 0)]
     assert comparison.unshared == {"a": ["old"], "b": ["new"]}
     assert "b has groups that another run lacks: new." in comparison.notes()
 
@@ -192,7 +192,7 @@ def test_notes_name_blow_ups_narrow_groups_absent_groups_and_open_runs():
     a = record("a", {0: {"blown": normal(), "narrow": 1.01 + normal() / 1000, "unused": normal()}})
     later = {0: {"blown": [math.nan], "narrow": 1.011 + normal() / 1000}}
     comparison = compared(a, record("b", later, {0: {"weight": {"unused": 1.0}}}, close=False))
-    assert comparison.ranking()[0] == ("blown", 1)
+    assert comparison.ranking(by="ks")[0] == ("blown", 1)
     notes = " ".join(comparison.notes())
     for part in (
         "b has NaN or infinite values in blown",
@@ -218,7 +218,7 @@ def test_what_cannot_be_compared_is_one_clear_line():
     with pytest.raises(RunError, match="no group in common: one has a, the other z"):
         compared(a, record("z", snapshots([0], ["z"])))
     with pytest.raises(RunError, match=r"no 'gradients' histograms.*All runs have: gradient"):
-        compared(a, a).ranking("gradients")
+        compared(a, a).ranking("gradients", by="ks")
     with pytest.raises(RunError, match="whole number"):
         compared(a, a).ranking("gradient", -1)
 
