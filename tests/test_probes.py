@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
 
-from observer import Observer, load
+from observer import Observer, ObserverWarning, load
 from observer.probes import ParameterNorm, compute_gradient_norm_stats, compute_gradient_norms, grad_norm
 
 mse = nn.functional.mse_loss
@@ -146,7 +146,9 @@ def test_without_a_trace_when_the_model_raises(reentrant, fail):
     before = state(model)
     with pytest.raises(ZeroDivisionError):
         compute_gradient_norms(model, (x, y), mse, "cpu")
-    assert compute_gradient_norm_stats(model, {"x": x}) == {
+    with pytest.warns(ObserverWarning, match="ZeroDivisionError"):
+        stats = compute_gradient_norm_stats(model, {"x": x})
+    assert stats == {
         "layer_norms": {},
         "mean_norm": 0.0,
         "max_norm": 0.0,

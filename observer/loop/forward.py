@@ -26,7 +26,8 @@ from observer.model.loss_scale import LossScale
 from observer.model.nesting import main_output
 from observer.model.observed import Observed
 from observer.model.stages import Stages, is_micro_batch
-from observer.model.tree import Node
+from observer.model.tree import FSDP2, Node, is_a
+from observer.sandbox import Sandbox, SandboxError
 from observer.signals.base import Handles, Signal
 
 NO_PASS = (
@@ -34,6 +35,10 @@ NO_PASS = (
     "model runs in a compiled region, give it the result of torch.compile(model), or make it before the first call."
 )
 SCRIPTED = "observer skips the activations of modules inside a compiled region of TorchScript."
+GAVE_UP = (
+    "observer gave up its eager pass beside the compiled model, because {reason}. Activations, attention, routing and "
+    "logits of compiled code are left out from that point of the model on. Training is not affected."
+)
 
 Watcher = Callable[[torch.Tensor, bool, bool], None]
 """Takes a local tensor, whether that is a gradient, and whether the model was in training mode."""
@@ -87,11 +92,13 @@ class ForwardHooks:
         self.errors, self.has_fired = observed.errors, False
         self.sampled: set[str] = set()  # the paths of the modules that were seen in a side pass
         self.rectified: set[str] = set()  # those of them whose output went into a ReLU
+        self.is_partial = False  # whether a side pass was given up
         self.collectors: dict[Signal, Callable[[], Handles]] = {}
         self._root, self._traced = groups.root.module, traced
         self._model = self._root if observed.model is None else observed.model
         self._outputs: list[tuple[Node, Watcher, bool]] = []
         self._listeners: list[Listener] = []
+        self._is_wanted = False  # whether any signal has asked to see something
         self._hooks, self._entries = HookSet(), HookSet()
         self._operations: Operations | None = None
         self._outer_grad: list[bool] = []  # whether gradients were on when the model was called
@@ -99,7 +106,8 @@ class ForwardHooks:
         self._is_live, self._is_placed, self._lock = True, False, threading.Lock()
         for signal in signals:
             with self.errors.guard(f"measure {signal.subject}"):
-                self.collectors[signal] = signal.before_forward(self)
+                # We hold the collector, so it must not hold us. The step does, until its results are in.
+                self.collectors[signal] = signal.before_forward(weakref.proxy(self))
         self._taps: list[Tap] = []
         self._is_traced = traced is not None and traced.model is self._model
         if traced is not None and self._is_traced:
@@ -115,7 +123,7 @@ class ForwardHooks:
             )
             self._taps = [Tap(module) for module in callables]
             for tap in self._taps:
-                self._entries.before(tap.module, Hook(partial(self._call, tap.module), tap.note), first=True)
+                self._before_call(self._entries, tap.module, tap.note)
         self._place(CompiledParts(self._model))
 
     def watch_output(self, node: Node, watcher: Watcher, *, gradient: bool = True) -> None:
@@ -123,12 +131,14 @@ class ForwardHooks:
         if isinstance(node.module, torch.jit.ScriptModule):
             self.errors.warn("compiled", SCRIPTED)
             return
+        self._is_wanted = True
         self._outputs.append((node, watcher, gradient))
         if self._is_placed and not self._is_hidden(node):
             self._hooks.after(node.module, Hook(partial(self._output, watcher, gradient)))
 
     def listen(self, listener: Listener) -> None:
         """Show a listener the calls of modules, and operations inside them. It is for `before_forward` only."""
+        self._is_wanted = True
         self._listeners.append(listener)
 
     def _is_hidden(self, node: Node) -> bool:
@@ -143,7 +153,7 @@ class ForwardHooks:
         if self._traced is not None:
             tapped = {id(tap.module) for tap in self._taps}
             for module in (module for module in compiled.around if id(module) not in tapped):
-                self._hooks.before(module, Hook(partial(self._call, module)), first=True)
+                self._before_call(self._hooks, module)
         is_pipeline, root = isinstance(self._root, Stages), self.groups.root
         called = [node.module for node in (root.children if is_pipeline else [root]) if not self._is_hidden(node)]
         for module in called:
@@ -157,19 +167,27 @@ class ForwardHooks:
         for module in called:
             self._hooks.after(module, Hook(self._leave), always=True)
 
+    def _before_call(self, hooks: HookSet, module: nn.Module, traced: Callable[..., None] | None = None) -> None:
+        """Our hook sees the input before the user's hooks change it, but after FSDP2 has gathered the parameters."""
+        hooks.before(module, Hook(partial(self._call, module), traced), first=not is_a(module, FSDP2))
+
     def _call(self, module: nn.Module, replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A module is called from eager code. If it leads to compiled code, its side pass comes first."""
         if id(module) in self._passed or not self._counts():
             return
-        with self.errors.guard("make its eager pass beside the compiled one"):
-            self._passed.update(map(id, module.modules()))
+        with self._side_guard():
+            inside = set(map(id, module.modules()))
+            self._passed.update(inside)
             # Layers may have been compiled since the hooks were placed.
             compiled = CompiledParts(self._model)
             if (compiled.inside, compiled.around) != (self._compiled.inside, self._compiled.around):
                 self._place(compiled)
-            if module in compiled.around:
-                with self._side_hooks():
-                    side_pass.run(module, args, kwargs)
+            parts = (part for part in compiled.around if id(part) in inside)
+            if side_pass.gathers_parameters(module) and not all(map(side_pass.gathers_parameters, parts)):
+                # Each compiled block gets a pass of its own, while FSDP2 has its parameters at hand.
+                self._passed -= inside - {id(module)}
+            elif module in compiled.around:
+                side_pass.run(module, args, kwargs, self._side_hooks)
 
     def catch_up(self) -> None:
         """The backward pass is over. If the whole pass turned out to be compiled, make its side pass now."""
@@ -177,8 +195,8 @@ class ForwardHooks:
         for tap in self._taps if self._is_traced else ():
             if tap.latest is not None and not (tap is not self._taps[0] and id(self._model) in self._passed):
                 self._passed.add(id(tap.module))
-                with self.errors.guard("make its eager pass beside the compiled one"), self._side_hooks():
-                    tap.run()
+                with self._side_guard():
+                    tap.run(self._side_hooks)
 
     def _hold_if_traced(self) -> None:
         if self._traced is not None and not self._is_traced and any(tap.has_fired for tap in self._taps):
@@ -186,15 +204,25 @@ class ForwardHooks:
             self._is_traced, self._entries, self._hooks = True, HookSet(), HookSet()
 
     @contextmanager
-    def _side_hooks(self) -> Iterator[None]:
+    def _side_guard(self) -> Iterator[None]:
+        with self.errors.guard("make its eager pass beside the compiled one"):
+            try:
+                yield
+            except SandboxError as reason:
+                self.is_partial = True
+                self.errors.warn("side pass", GAVE_UP.format(reason=reason))
+
+    @contextmanager
+    def _side_hooks(self, box: Sandbox) -> Iterator[None]:
         hooks, rectifiers = HookSet(), _Rectifiers(self.rectified)
         listeners: list[Listener] = [*self._listeners, rectifiers]
         operations = Operations(self.groups.root, listeners, lambda: True, self._hear, is_sample=True)
         try:
             for node, watcher, _ in self._outputs:
-                if self._is_hidden(node):
-                    hooks.after(node.module, Hook(partial(self._side_output, node.path, watcher, rectifiers)))
-            operations.attach(hooks)
+                module = box.counterpart(node.module)
+                if module is not None and self._is_hidden(node):
+                    hooks.after(module, Hook(partial(self._side_output, node.path, watcher, rectifiers)))
+            operations.attach(hooks, box.counterpart)
             yield
         finally:
             operations.stop()
@@ -210,7 +238,7 @@ class ForwardHooks:
                 self._show(watcher, tensor, False, self._root.training)
 
     def warn_if_unused(self) -> None:
-        if (self._outputs or self._listeners) and not self.has_fired:
+        if self._is_wanted and not (self.has_fired or self.is_partial):
             self.errors.warn("compiled", NO_PASS)
 
     def remove(self) -> None:
@@ -221,6 +249,10 @@ class ForwardHooks:
         self._hooks.remove()
         if self._operations is not None:
             self._operations.stop()
+        # These can refer back to us. In a cycle, pinned memory might be freed in a forked worker.
+        self._operations = None
+        self._outputs = []
+        self._listeners = []
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._outer_grad.append(self._is_differentiated())

@@ -97,6 +97,7 @@ class _Mode(TorchFunctionMode):
 
 class _Thread(threading.local):
     call: Call | None = None  # the innermost one in progress
+    mode: _Mode | None = None  # It refers back to its owner, so it is kept only while it is on.
 
 
 def _has_code_of_its_own(node: Node) -> bool:
@@ -119,23 +120,27 @@ class Operations:
     ) -> None:
         """`counts` says whether a pass that begins now is wanted. Listeners run inside `aside(subject)`."""
         self._root, self._listeners, self._counts, self._aside = root, listeners, counts, aside
-        self._is_sample, self._thread = is_sample, _Thread()
-        self._mode = _Mode({name for listener in listeners for name in listener.operations}, self._hear)
+        self._is_sample = is_sample
+        self._thread = _Thread()
+        self._names = {name for listener in listeners for name in listener.operations}
 
-    def attach(self, hooks: HookSet) -> None:
+    def attach(self, hooks: HookSet, place: Callable[[nn.Module], nn.Module | None] = lambda module: module) -> None:
+        """`place` gives the module that runs in the place of one of the model's, such as its copy, or None."""
         nodes = {id(node.module): node for node in reversed(list(self._root.walk()))}
         for node in nodes.values():
+            module = place(node.module)
             is_wanted = node is self._root or _has_code_of_its_own(node)
-            if is_wanted and not isinstance(node.module, torch.jit.ScriptModule):
-                hooks.before(node.module, Hook(partial(self._enter, node)))
-                hooks.after(node.module, Hook(partial(self._leave, node)), always=True)
+            if is_wanted and module is not None and not isinstance(module, torch.jit.ScriptModule):
+                hooks.before(module, Hook(partial(self._enter, node)))
+                hooks.after(module, Hook(partial(self._leave, node)), always=True)
 
     def _enter(self, node: Node, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         caller = self._thread.call
         if caller is None:
             if not self._counts():
                 return
-            self._mode.__enter__()  # type: ignore[no-untyped-call]
+            self._thread.mode = _Mode(self._names, self._hear)
+            self._thread.mode.__enter__()  # type: ignore[no-untyped-call]
         self._thread.call = Call(node, args, kwargs, caller, self._root.module.training, self._is_sample)
 
     def _leave(self, node: Node, module: nn.Module, args: Any, output: Any) -> None:
@@ -157,5 +162,7 @@ class Operations:
     def stop(self) -> None:
         """Turn the mode off. A KeyboardInterrupt passes by the hook that would have done so."""
         self._thread.call = None
-        if _get_current_function_mode() is self._mode:
-            self._mode.__exit__(None, None, None)
+        mode = self._thread.mode
+        self._thread.mode = None
+        if mode is not None and _get_current_function_mode() is mode:
+            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]

@@ -5,27 +5,30 @@ Hooks inside compiled code would change its graph. The side pass shows what they
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import accumulate, chain, compress
 from typing import Any
 
 import torch
 from torch import nn
 
-from observer.loop.module_hooks import HookSet
-from observer.model.generators import kept_rng
+from observer.loop.module_hooks import HookSet, out_of_sight
 from observer.model.nesting import leaves, map_leaves
-from observer.model.tree import COMPILED, FSDP1, FSDP2, is_a
+from observer.model.tree import COMPILED, DEEPSPEED, FSDP2, is_a
+from observer.sandbox import Sandbox, sandbox
 
 MOST_TOKENS = 512  # of an integer input
 MOST_VALUES = 1 << 20  # of any other
 FEWEST_ROWS = 2  # as batch normalisation needs
-KEPT_PARAMETER_BYTES = 16 << 20
+# A pass may hold four times the size of the parameters, as Adam's training does, but within these bounds.
+LOWEST_LIMIT_BYTES = 256 << 20
+HIGHEST_LIMIT_BYTES = 2 << 30
 _PLAIN = (str, bytes, int, float, type(None), torch.dtype, torch.device)
+
+Watch = Callable[[Sandbox], AbstractContextManager[None]]
+"""Keeps hooks on the copy of the model while the pass lasts."""
 
 
 def _rows_to_take(module: nn.Module, inputs: Any) -> int | None:
@@ -44,72 +47,48 @@ def _rows_to_take(module: nn.Module, inputs: Any) -> int | None:
     return max(min(fitting), FEWEST_ROWS)
 
 
-def _copied(rows: int | None, value: Any) -> Any:
-    """A copy that the pass may change, as it does a cache of keys."""
-    if isinstance(value, torch.Tensor):
-        return (value if rows is None or not value.dim() else value[:rows]).detach().clone()
-    return copy.deepcopy(value)
+def _first_rows(rows: int, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or not value.dim():
+        return value
+    # A view would do until the pass writes to it, when the memory of the whole batch would be copied.
+    return value.detach()[:rows].clone() if rows < len(value) else value
 
 
-def refill(container: Any, content: Any) -> None:
-    """Give a list, dict or set its earlier content."""
-    container.clear()
-    container.extend(content) if isinstance(container, list) else container.update(content)
+def _memory_limit(module: nn.Module) -> int:
+    size = sum(parameter.numel() * parameter.element_size() for parameter in module.parameters())
+    return min(max(4 * size, LOWEST_LIMIT_BYTES), HIGHEST_LIMIT_BYTES)
 
 
-def _restore(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    if tensor.shape != values.shape or tensor.layout != torch.strided:
-        tensor.data = values
-    elif all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):  # not expanded
-        tensor.data.copy_(values)  # at the same address, on which a CUDA graph may rely
+def _is_wrapper(module: nn.Module) -> bool:
+    return is_a(module, COMPILED) or is_a(module, DEEPSPEED) or isinstance(module, nn.parallel.DistributedDataParallel)
 
 
-@contextmanager
-def _kept_state(model: nn.Module) -> Iterator[None]:
-    """Put back the modules' attributes, generators and buffers, and the small parameters.
-
-    Few forward passes write to a parameter, and those, such as a codebook's moving average, write to a small one.
-    """
-    modules = list(model.modules())
-    # FSDP moves parameters in and out of their modules, and must find them as it left them.
-    is_flat, is_sharded = (any(is_a(module, kind) for module in modules) for kind in (FSDP1, FSDP2))
-    parameters = [] if is_flat or is_sharded else [p for p in model.parameters() if type(p) is nn.Parameter]
-    parameters.sort(key=torch.Tensor.numel)
-    totals = accumulate(parameter.numel() * parameter.element_size() for parameter in parameters)
-    small: list[torch.Tensor] = list(compress(parameters, (total <= KEPT_PARAMETER_BYTES for total in totals)))
-    small += [module.weight for module in modules if isinstance(module, nn.Embedding) and module.max_norm]
-    with ExitStack() as stack:
-        for tensor in chain(model.buffers(), small):
-            stack.callback(_restore, tensor, tensor.detach().clone())
-        for module in modules:
-            for name, value in [*([] if is_flat else [("", vars(module))]), *vars(module).items()]:
-                if isinstance(value, torch.Generator):
-                    stack.callback(value.set_state, value.get_state())
-                elif type(value) in (list, dict, set) and not ((is_flat or is_sharded) and name == "_parameters"):
-                    stack.callback(refill, value, value.copy())
-        yield
+def gathers_parameters(module: nn.Module) -> bool:
+    """Whether FSDP2 would gather parameters in a side pass. It has done so for a wrapper whose call has begun."""
+    while _is_wrapper(module):
+        module = next(module.children())
+    return any(is_a(inner, FSDP2) for inner in module.modules())
 
 
-def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Call a module on the first rows of its input. The hooks that are on it see the pass."""
-    while is_a(module, COMPILED) or isinstance(module, nn.parallel.DistributedDataParallel):
+def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watch) -> None:
+    """Call a copy of a module on the first rows of its input. It raises `SandboxError` if it has to give up."""
+    while _is_wrapper(module):
         if isinstance(module, nn.parallel.DistributedDataParallel) and module.device_ids:
             (args,), (kwargs,) = module.to_kwargs(args, kwargs, module.device_ids[0])
-        module = next(module.children())  # DDP would take the pass for one of its own
-    if any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers()))):
-        return
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        args, kwargs = map_leaves(partial(_copied, _rows_to_take(module, (args, kwargs))), (args, kwargs))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(kept_rng())
-        stack.enter_context(_kept_state(module))
-        # Autocast would cache copies of the weights without a graph, and hand them to the real pass.
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        stack.enter_context(warnings.catch_warnings())
+        module = next(module.children())
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        return  # The copy would draw other initial weights than the model is about to.
+    inputs = args, kwargs
+    rows = _rows_to_take(module, inputs)
+    if rows is not None:
+        with out_of_sight():
+            inputs = map_leaves(partial(_first_rows, rows), inputs)
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # from reentrant checkpointing
-        module(*args, **kwargs)
+        warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
+        with sandbox(module, *inputs, most_bytes=_memory_limit(module)) as box, watch(box), torch.no_grad():
+            module, args, kwargs = box.copies
+            module(*args, **kwargs)
 
 
 class Tap:
@@ -128,19 +107,14 @@ class Tap:
         if torch.is_grad_enabled():
             self.latest = args, kwargs, torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
 
-    def run(self) -> None:
+    def run(self, watch: Watch) -> None:
         """Make a side pass of the latest input. It comes after the backward pass, and before the optimizer's step."""
-        is_zero_3 = any(hasattr(parameter, "ds_id") for parameter in self.module.parameters())  # it replays passes
-        if self.latest is None or is_zero_3 or any(is_a(module, FSDP1) for module in self.module.modules()):
+        if self.latest is None:
             return
-        (args, kwargs, autocasts, dtype), self.latest = self.latest, None
-        try:
-            with torch.autocast(self._device, dtype, enabled=autocasts):
-                run(self.module, args, kwargs)
-        finally:
-            for module in self.module.modules():
-                if is_a(module, FSDP2):  # gathered weights would outlast the optimizer's step
-                    module.reshard()  # type: ignore[operator]
+        args, kwargs, autocasts, dtype = self.latest
+        self.latest = None
+        with torch.autocast(self._device, dtype, enabled=autocasts):
+            run(self.module, args, kwargs, watch)
 
 
 class Traced:

@@ -70,11 +70,11 @@ class Node:
         )
 
     def walk(self) -> Iterator[Node]:
-        return iter(self._nodes)
+        return chain((self,), self._descendants)
 
     @cached_property
-    def _nodes(self) -> tuple[Node, ...]:
-        return self, *chain.from_iterable(child.walk() for child in self.children)
+    def _descendants(self) -> tuple[Node, ...]:
+        return tuple(chain.from_iterable(child.walk() for child in self.children))
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Its parameters and its children's; a tied one may come twice."""

@@ -1,7 +1,6 @@
 """One-batch checks and small monitors, which need no Observer and no W&B run.
 
-A probe runs one forward and one backward pass, and leaves gradients, each module's mode, buffers and the
-random generators as it found them, also when the model raises.
+A probe runs one forward and backward pass in the sandbox, on a copy of the model, so training cannot notice it.
 """
 
 from __future__ import annotations
@@ -10,7 +9,6 @@ import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +23,9 @@ from observer.errors import ErrorPolicy, SetupError
 from observer.measure.eager import eager
 from observer.measure.meter import Tensors, as_tensors, holds_data
 from observer.measure.transfer import Transfer
-from observer.model.generators import kept_rng
 from observer.model.sharding import meter_for
 from observer.model.tree import Tree
-from observer.probes.trial import NO_GRADIENTS, check_module, copied, device_of, gradients_of, kept_modules, ready
+from observer.probes.trial import NO_GRADIENTS, check_module, copied, device_of, gradients_of, probing, trial
 from observer.summary import pool_moments
 
 VANISHING = 1e-7  # a mean norm under this
@@ -53,11 +50,11 @@ def compute_gradient_norms(
         raise SetupError(f"The batch has targets, so `criterion` must be a loss function, and is {criterion!r}.")
     place = device_of(model) if device is None else torch.device(device)
 
-    def loss(model: nn.Module) -> Any:
+    def loss(model: nn.Module, inputs: Any, targets: Any, criterion: Any) -> Any:
         output = model(copied(inputs, place))
-        return _sum_of(output) if targets is None or criterion is None else criterion(output, copied(targets, place))
+        return _sum_of(output) if targets is None else criterion(output, copied(targets, place))
 
-    return _probe(model, loss, [criterion] if isinstance(criterion, nn.Module) else [])
+    return _probe(model, loss, inputs, targets, criterion)
 
 
 @eager
@@ -66,23 +63,23 @@ def compute_gradient_norm_stats(model: nn.Module, inputs: Mapping[str, Any]) -> 
 
     The loss is the output's `loss`, else the sum of its `logits`, of its item 0, or of the output itself.
     Gives `layer_norms`, `mean_norm`, `max_norm`, `has_nan` (NaN or inf), `vanishing` (mean < 1e-7) and
-    `exploding` (max > 100). If the model raises, they are empty or zero, `has_nan` is true, and `error` says why.
+    `exploding` (max > 100). If the model raises, they are empty or zero, `has_nan` is true, and a warning and
+    `error` say why.
     """
     check_module("model", model)
     if not isinstance(inputs, Mapping):
         raise SetupError(f"`inputs` must be a dict of the model's arguments, and is a {type(inputs).__name__}.")
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
 
-    def loss(model: nn.Module) -> Any:
+    def loss(model: nn.Module, tensors: dict[str, torch.Tensor]) -> Any:
         output = model(**copied(tensors, device_of(model)))
         losses = _field(output, "loss")
         return _sum_of(output) if losses is None else losses.mean()  # DataParallel gives one loss for each device
 
     try:
-        norms = _probe(model, loss, [])
-    except SetupError:
-        raise
+        norms = _probe(model, loss, tensors)
     except Exception as error:
+        ErrorPolicy().failed("run the model on `inputs`, so `has_nan` is true without any gradient behind it", error)
         nothing = {"layer_norms": {}, "mean_norm": 0.0, "max_norm": 0.0, "has_nan": True}
         return nothing | {"vanishing": False, "exploding": False, "error": str(error) or type(error).__name__}
     values = np.array(list(norms.values()))
@@ -152,12 +149,7 @@ class ParameterNorm:
         check_module("module", module)
         norms = {}
         for attr in self.attrs_:
-            with ExitStack() as stack:
-                stack.enter_context(torch.no_grad())
-                if parametrize.is_parametrized(module, attr):  # reading a spectral norm advances its iteration
-                    stack.enter_context(kept_rng())
-                    stack.enter_context(kept_modules([module]))
-                tensor = getattr(module, attr, None)
+            tensor = _attribute(module, attr)
             # Recurrent layers keep a flag in `bias`, which is no more a tensor than None is.
             if isinstance(tensor, torch.Tensor) and holds_data(tensor):
                 root = None if tensor.requires_grad else Tree(module).root  # it has a quantised weight's scales
@@ -182,6 +174,15 @@ class ParameterNorm:
 
     def __repr__(self) -> str:
         return f"ParameterNorm({self.attrs_}, normalize={self._normalize}, inplace={self._inplace})"
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    if not parametrize.is_parametrized(module, name):
+        with torch.no_grad():
+            return getattr(module, name, None)
+    # Reading such an attribute computes it, which advances the iteration of a spectral norm.
+    with probing(module.get_submodule(f"parametrizations.{name}")) as box, torch.no_grad():
+        return box.copies[0]()
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
@@ -235,11 +236,13 @@ def _norms(tensors: Tensors, parameters: Tensors) -> list[float | None]:
     return [float(norm) if size >= 0 else None for norm, size in zip(measured.values, measured.sizes, strict=True)]
 
 
-def _probe(model: nn.Module, loss_of: Callable[[nn.Module], Any], others: list[nn.Module]) -> dict[str, float]:
-    with ready(model, others) as model:
-        loss = loss_of(model)
-        trainable = {name: parameter for name, parameter in _named_parameters(model) if parameter.requires_grad}
-        gradients = gradients_of(loss, list(trainable.values()), others)
+def _probe(model: nn.Module, loss_of: Callable[..., Any], *others: Any) -> dict[str, float]:
+    """The gradient norms of `loss_of(model, *others)`."""
+    with trial(model, *others) as box:
+        loss = loss_of(*box.copies)
+        named = _named_parameters(box.copies[0])
+        trainable = {name: parameter for name, parameter in named if parameter.requires_grad}
+        gradients = gradients_of(box, loss, list(trainable.values()))
     norms = zip(trainable, _norms(gradients, list(trainable.values())), strict=True)
     if not (by_name := {name: norm for name, norm in norms if norm is not None}):
         raise ValueError(NO_GRADIENTS)

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from observer.batch_files import MicroBatches
-from observer.errors import ErrorPolicy, ObserverWarning, SetupError, warn_user
+from observer.errors import ErrorPolicy, SetupError
 from observer.measure.eager import eager
 from observer.measure.meter import Meter
 from observer.measure.readings import Reading
 from observer.measure.transfer import Transfer
 from observer.model.groups import Grouper
 from observer.model.nesting import leaves, main_output, map_leaves
-from observer.probes.trial import NO_GRADIENTS, check_module, copied, device_of, gradients_of, ready
+from observer.probes.trial import NO_GRADIENTS, check_module, copied, device_of, gradients_of, trial
 
 LossFunction = Callable[[nn.Module, Any], torch.Tensor]
 
@@ -56,18 +56,16 @@ def _run(model: nn.Module, batch: Any, loss_function: LossFunction) -> _Pass:
         if tensor is not None and tensor.numel() and tensor.is_floating_point() and tensor.layout == torch.strided:
             outputs.append((name, torch.stack(tensor.detach().aminmax())))
 
-    with ready(model, []) as model, torch.compiler.set_stance("force_eager"):
+    with trial(model, batch, loss_function) as box:
+        model, batch, loss_function = box.copies
         groups = Grouper().groups(model, "block", None, None, include_frozen=True)
         blocks = {group.name: group.node.module for group in groups if not group.attribute}
-        hookable = (name for name, module in blocks.items() if not isinstance(module, torch.jit.ScriptModule))
-        handles = [blocks[name].register_forward_hook(partial(note, name)) for name in hookable]
-        try:
-            loss = loss_function(model, copied(batch, device_of(model)))
-        finally:
-            for handle in handles:
-                handle.remove()
+        for name, module in blocks.items():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_hook(partial(note, name))
+        loss = loss_function(model, copied(batch, device_of(model)))
         trainable = [parameter for parameter in groups.parameters if parameter.requires_grad]
-        gradients = dict(zip(map(id, trainable), gradients_of(loss, trainable, []), strict=True))
+        gradients = dict(zip(map(id, trainable), gradients_of(box, loss, trainable), strict=True))
     listed = [gradients.get(id(parameter)) for parameter in groups.parameters]
     reading: Reading = Meter(ErrorPolicy(strict=True)).read(listed, Transfer())()
     if not (norms := dict(reading.group_norms(groups).items())):
@@ -132,7 +130,7 @@ def replay(model: nn.Module, batch: Any, loss_function: LossFunction) -> Replay:
             key for part, whole in zip(parts, passes, strict=True) for key in _blame(model, part, loss_function, whole)
         ]
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        warn_user(f"replay could not run the batch's rows apart, along the first axis ({error}).", ObserverWarning)
+        ErrorPolicy().failed("run the batch's rows apart, along the first axis", error)
         keys = []
     worst = max(passes, key=lambda whole: whole.gradient_norm if whole.is_finite else math.inf)
     samples = sorted(range(len(keys)), key=keys.__getitem__, reverse=True)

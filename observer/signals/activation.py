@@ -91,7 +91,8 @@ class _Collector:
                 signs["activation_gradient", name] = output[::-1]
         for signal in ("activation", "activation_gradient"):
             if blocks := {name: summaries[signal, name] for name in self._names if (signal, name) in summaries}:
-                yield Series(signal, HISTOGRAM, with_total(blocks, self._hooks.groups))
+                is_whole = not self._hooks.is_partial
+                yield Series(signal, HISTOGRAM, with_total(blocks, self._hooks.groups) if is_whole else blocks)
         dead = {
             name: dead_units(output, signs.get(("activation_gradient", name)))
             for name in self._names

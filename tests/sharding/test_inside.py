@@ -1,6 +1,7 @@
 """The signals from inside a transformer under sharding, with and without torch.compile."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -76,15 +77,25 @@ def test_fsdp2_with_checkpointing(compiled):
             graphs
         )
 
-    (weights, graphs), (plain_weights, plain_graphs) = run(True), run(False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ObserverWarning)
+        warnings.filterwarnings("ignore", "observer found no active W&B run")
+        weights, graphs = run(True)
+    plain_weights, plain_graphs = run(False)
     assert weights == plain_weights
     # FSDP breaks the graph, and Dynamo then passes over the bare last layer, unless it finds a hook there.
     assert graphs == plain_graphs + (compiled == "from outside")
     train(plain, plain, True, directory="whole", **options)
-    experts = [("expert", statistic) for statistic in ("load", "gradient_norm", "update_norm")]
-    assert_same(
-        [*experts, ("attention", "entropy"), ("logits", "log_z"), ("activation", "kurtosis"), ("weight", "drift")]
-    )
+    keys = [("expert", "gradient_norm"), ("expert", "update_norm"), ("weight", "drift")]
+    # A side pass through the whole model would have to gather parameters. One through a single block need not.
+    is_refused = compiled in ("model", "from outside")
+    messages = [str(warning.message) for warning in caught if warning.category is ObserverWarning]
+    assert ["gathers its parameters" in message for message in messages] == [True] * is_refused
+    if not is_refused:
+        keys += [("expert", "load"), ("attention", "entropy"), ("activation", "kurtosis")]
+    if compiled == "nothing":
+        keys.append(("logits", "log_z"))
+    assert_same(keys)
 
 
 @needs_fsdp2
