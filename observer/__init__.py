@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from observer.probes import compute_gradient_norms as compute_gradient_norms
     from observer.probes import grad_norm as grad_norm
     from observer.probes.replay import replay as replay
-    from observer.records import Alert as Alert
-    from observer.records import Histogram as Histogram
+    from observer.record.data import Alert as Alert
+    from observer.record.data import Histogram as Histogram
     from observer.report.comparison import Comparison as Comparison
     from observer.report.comparison import compare as compare
     from observer.report.sweep import sweep as sweep
@@ -39,23 +39,23 @@ if TYPE_CHECKING:
     from observer.runs.run import Run as Run
     from observer.runs.run import RunError as RunError
     from observer.runs.sources import load as load
-    from observer.sinks.base import Sink as Sink
-    from observer.sinks.tensorboard import TensorBoardSink as TensorBoardSink
     from observer.summary import Summary as Summary
+    from observer.trackers.protocol import Sink as Sink
+    from observer.trackers.tensorboard import TensorBoardSink as TensorBoardSink
 
 _HOMES = {
-    "Alert": "records",
+    "Alert": "record.data",
     "AlertWarning": "errors",
     "Comparison": "report.comparison",
-    "Histogram": "records",
+    "Histogram": "record.data",
     "Observer": "core",
     "ObserverWarning": "errors",
     "ParameterNorm": "probes",
     "Run": "runs.run",
     "RunError": "runs.run",
-    "Sink": "sinks.base",
+    "Sink": "trackers.protocol",
     "Summary": "summary",
-    "TensorBoardSink": "sinks.tensorboard",
+    "TensorBoardSink": "trackers.tensorboard",
     "Thresholds": "health",
     "compare": "report.comparison",
     "compute_gradient_norm_stats": "probes",

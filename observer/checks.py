@@ -15,11 +15,11 @@ import torch
 from observer.credentials import masked
 from observer.errors import SetupError
 from observer.measure.functions import is_number
-from observer.metrics import LABELS, LOSS
-from observer.records import SCALAR
+from observer.record.data import SCALAR
+from observer.record.metrics import LABELS, LOSS
 from observer.signals import EXTRAS, WITH_ACTIVATIONS, built_in_metrics, signal_names
-from observer.sinks.base import Sink
-from observer.sinks.wandb_rows import COMMIT_MODES
+from observer.trackers.protocol import Sink
+from observer.trackers.wandb import COMMIT_MODES
 
 MAX_NAME_LENGTH = 128
 

@@ -13,13 +13,13 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from observer import calls, checks, lifetime
+from observer import calls, checks
 from observer import signals as built_in_signals
-from observer import sinks as built_in_sinks
 from observer.calls import Calls, Clock, check_step, functions
 from observer.calls.queries import take_snapshot
 from observer.errors import ErrorPolicy, RanksError, SetupError
 from observer.health import Monitor, Thresholds
+from observer.loop import lifetime
 from observer.loop.batches import KeptBatches
 from observer.loop.delivery import Delivery
 from observer.loop.recorder import Recorder
@@ -27,16 +27,18 @@ from observer.loop.schedule import Schedule
 from observer.loop.step import Turn
 from observer.loop.verdict import Verdicts
 from observer.measure.eager import eager
-from observer.metrics import CALL_AXIS, RECORDER_AXIS, named
 from observer.model.matching import Classes, Targets
 from observer.model.observed import Observed, innermost
 from observer.ranks import is_main_rank
-from observer.records import Alert, Snapshot
+from observer.record import site
+from observer.record.data import Alert, Snapshot
+from observer.record.inlet import Inlet
+from observer.record.metrics import CALL_AXIS, RECORDER_AXIS, named
 from observer.signals.base import Options
-from observer.sinks.base import Destinations, Sink
-from observer.sinks.charts import ChartSink
-from observer.sinks.disk import DiskSink
-from observer.sinks.wandb_run import next_step_of
+from observer.trackers.charts import Charts
+from observer.trackers.protocol import Sink
+from observer.trackers.sink import SinkTracker
+from observer.trackers.wandb import WandbTracker, runs
 
 STATE_VERSION = 2
 T = TypeVar("T")
@@ -86,7 +88,7 @@ def _log(method: Callable[Concatenate[Calls, P], None]) -> Callable[Concatenate[
             with observer.recorder.lockstep.in_call():
                 method(observer._calls, *args, **kwargs)
         except RanksError as error:
-            observer._to.errors.failed("log", error)
+            observer._errors.failed("log", error)
 
     return eager(call)
 
@@ -128,8 +130,8 @@ class Observer:
             number, a tensor or several, or None.
         include_frozen: Count frozen floating-point parameters as weights.
         run: The W&B run; by default the active one.
-        commit: "auto" puts our values in the rows that yours pass over. Use "never" for `step=epoch` and long epochs.
-            "always" gives each call a row of its own, for programs that never pass `step=` to W&B.
+        commit: "auto" shares the W&B rows that you log. "always" gives our values rows of their own as they come,
+            which makes charts live if you log nothing yourself. "never" takes no row at all.
         step_key: Chart against this key of yours, set to the step plus `step_offset`, not a key of our own.
         step_offset: See `step_key`.
         sinks: Further destinations for what is charted.
@@ -217,22 +219,24 @@ class Observer:
         enabled = [signal for kind in built_in_signals.SIGNALS if (signal := kind(options)).is_enabled]
         metrics = [metric for signal in enabled for metric in signal.metrics]
         settings = checks.checked_config(config)
-        self._to = Destinations(errors, run, sinks, name, path, settings, commit, step_key, step_offset, metrics)
-        self._sinks = [kind(self._to) for kind in built_in_sinks.SINKS]
-        self._disk = next(sink for sink in self._sinks if isinstance(sink, DiskSink))
-        self._charts = next(sink for sink in self._sinks if isinstance(sink, ChartSink))
+        self._errors = errors
+        self._name = name
+        self._directory = path
+        sender = f"observer ({name})" if name else "observer"
+        self._wandb = WandbTracker(errors, run, commit=commit, sender=sender, is_expected=not sinks)
+        self._record = Inlet(site.Options(path, name, settings, step_key), errors, self._wandb.host)
+        trackers = [*map(SinkTracker, sinks), self._wandb]
+        self._charts = Charts(trackers, metrics, errors, name=name, step_key=step_key, step_offset=step_offset)
         schedule = Schedule(int(every))
-        monitor, batches = Monitor(thresholds, errors), KeptBatches(errors, self._disk.batch_folder)
-        self._delivery = Delivery(self._sinks, monitor, schedule, on_alert, errors, batches)
+        monitor, batches = Monitor(thresholds, errors), KeptBatches(errors, self._record.batch_folder)
+        self._delivery = Delivery(self._record, self._charts, monitor, schedule, on_alert, errors, batches)
         # The integrations drive the recorder directly. It is no part of the public interface.
         self.recorder = Recorder(observed, enabled, schedule, self._delivery)
         self._verdicts = Verdicts(self.recorder, monitor)
         this = weakref.proxy(self)
-        # Late values need rows and a step key of their own, or they would be charted at a later step.
-        waits = wait or step_key is not None or commit == "never"
-        self._calls = Calls(self.recorder, lambda: this.function_mapping, wait=waits)
+        self._calls = Calls(self.recorder, lambda: this.function_mapping, wait=wait)
         self._report, self._is_new = report, True
-        self._lifetime = lifetime.Lifetime(self.recorder, self._sinks, self._to)
+        self._lifetime = lifetime.Lifetime(self.recorder, self._record, self._charts, self._wandb)
         self._join_run()
         self.recorder.attach()
         if model is not None:
@@ -243,9 +247,10 @@ class Observer:
         lifetime.end_dropped()
         schedule = self.recorder.schedule
         if (run := self._lifetime.join_run()) is not None and self._is_new and schedule.last_step is None:
-            with self._to.errors.guard("log to W&B"):
-                schedule.next_step = next_step_of(run, named(self._to.name, RECORDER_AXIS))
-                self._calls.clock.step = self._calls.clock.step or next_step_of(run, named(self._to.name, CALL_AXIS))
+            with self._errors.guard("log to W&B"):
+                summary, clock = runs.resumed_summary(run), self._calls.clock
+                schedule.next_step = runs.step_after(summary.get(named(self._name, RECORDER_AXIS)))
+                clock.step = clock.step or runs.step_after(summary.get(named(self._name, CALL_AXIS)))
         self._is_new &= run is None
 
     @property
@@ -256,7 +261,7 @@ class Observer:
     @property
     def directory(self) -> Path | None:
         """Where the record is. By default that is not known until something is written."""
-        return self._to.directory or self._disk.directory
+        return self._record.directory or self._directory
 
     @eager
     def step(
@@ -322,15 +327,15 @@ class Observer:
     def _take_over(self) -> None:
         """Close the Observers that watch our optimizer under our name, as when a notebook's cell runs again."""
         optimizers = set(self.recorder.observed.optimizers())
-        for other in [earlier.recorder.owner for earlier in lifetime.OPEN] if self._to.directory is None else ():
+        for other in [earlier.recorder.owner for earlier in lifetime.OPEN] if self._directory is None else ():
             if (
                 isinstance(other, Observer)
                 and other is not self
-                and other._to.name == self._to.name
+                and other._name == self._name
                 and optimizers & set(other.recorder.observed.optimizers())
             ):
                 other.close()
-                if other._disk.is_in(self._to.run) and self.recorder.schedule.last_step is None:
+                if other._record.host == self._wandb.host() and self.recorder.schedule.last_step is None:
                     self.load_state_dict(other.state_dict())
 
     @eager
@@ -350,7 +355,7 @@ class Observer:
         return (
             state
             | self.recorder.state_dict()
-            | {"record": self._disk.state_dict(), "charts": self._charts.state_dict()}
+            | {"record": self._record.state_dict(), "charts": self._charts.state_dict()}
         )
 
     @eager
@@ -365,7 +370,7 @@ class Observer:
         self._calls.clock = Clock(state["next_call_step"])
         self._charts.load_state_dict(state.get("charts", {}))
         step = state["next_call_step" if state["last_step"] is None else "next_step"]
-        self._disk.resume(state["record"], step, state["last_step"])
+        self._record.resume(state["record"], step, state["last_step"])
         self._is_new = False
 
     @eager
@@ -375,11 +380,11 @@ class Observer:
             return
         self._calls.waits = True  # nothing would deliver a later call's values
         self._lifetime.close()
-        if self._report and self._disk.directory is not None and is_main_rank():
-            with self._to.errors.guard("make its report"):
-                from observer.report.publish import publish_record
+        if self._report and self._record.directory is not None and is_main_rank():
+            with self._errors.guard("make its report"):
+                from observer.report.publish import write_report
 
-                publish_record(self._disk.directory, self._to.run, self._to.name)
+                self._charts.upload(write_report(self._record.directory))
 
     def _check_open(self) -> None:
         if self._lifetime.is_closed:

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
+import signal
+import sys
 import warnings
 from contextlib import ContextDecorator
+from itertools import pairwise
+from traceback import walk_tb
+from types import FrameType, TracebackType
+
+from observer.credentials import masked_text
 
 
 class ObserverWarning(UserWarning):
@@ -31,6 +39,48 @@ def warn_user(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def is_from_outside(error: BaseException) -> bool:
+    """Whether an exception merely struck our code, and would have struck the user's without us.
+
+    That is Ctrl-C, an exit, whatever a signal's handler raises, and what another thread raises in this one, as a W&B
+    sweep agent does to stop a run.
+    """
+    if not isinstance(error, Exception):
+        return True
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return any(_is_handler(inner, outer) for outer, inner in pairwise(frames)) or _is_asynchronous(error)
+
+
+def _is_handler(frame: FrameType, caller: FrameType) -> bool:
+    """A signal's handler is known by its argument, the frame that it has interrupted, or else by its code."""
+    for value in frame.f_locals.values():
+        if value is caller or (type(value) is tuple and len(value) > 1 and value[-1] is caller):
+            return True
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
+
+
+def _is_asynchronous(error: Exception) -> bool:
+    """Another thread can only name a class, so its exception has no arguments, and comes from no `raise`."""
+    # Python's own C code raises some of its classes without arguments too, such as MemoryError.
+    is_pythons = type(error).__module__ in sys.stdlib_module_names and type(error) not in (Exception, TimeoutError)
+    if error.args or is_pythons:
+        return False
+    last: TracebackType | None = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
+
+
+def raise_if_from_outside(error: BaseException) -> None:
+    """For every place that catches whatever is raised. Numba wraps what strikes its calls in a SystemError."""
+    cause: BaseException | None = error
+    while isinstance(cause, SystemError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None and is_from_outside(cause):
+        raise cause
+
+
 class ErrorPolicy:
     """Reports each kind of trouble once."""
 
@@ -46,18 +96,13 @@ class ErrorPolicy:
 
     def failed(self, action: str, error: Exception) -> None:
         """Report that `action`, such as "write the record", raised `error`."""
-        # Numba turns an interrupt that strikes one of its calls into a SystemError.
-        if isinstance(error, SystemError):
-            cause: BaseException | None = error
-            while isinstance(cause, SystemError):
-                cause = cause.__cause__ or cause.__context__
-            if cause is not None and not isinstance(cause, Exception):
-                raise cause from None
+        raise_if_from_outside(error)
         if self.strict or isinstance(error, SetupError | ObserverWarning):
             raise error
         if isinstance(error, RanksError):  # whichever part of a step it strikes, it is one piece of news
             return self.warn(str(error), f"{error} Training goes on.")
-        return self.warn(action, f"observer could not {action} ({type(error).__name__}: {error}). Training goes on.")
+        reason = f"{type(error).__name__}: {masked_text(str(error))}"
+        return self.warn(action, f"observer could not {action} ({reason}). Training goes on.")
 
     def guard(self, action: str) -> _Guard:
         """Keep an exception in a block, or in a decorated function, away from the training loop."""

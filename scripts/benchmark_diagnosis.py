@@ -29,8 +29,8 @@ from torch import nn
 
 from observer import Observer, Thresholds, signals
 from observer.health import Monitor, rules
+from observer.record.data import TOTAL, Alert, Block, Figures, StepRecord
 from observer.record.writer import RecordWriter
-from observer.records import TOTAL, Alert, Block, Figures, StepRecord
 from observer.runs.diagnosis import diagnose
 from observer.runs.run import Run
 from observer.runs.sources import load

@@ -15,8 +15,8 @@ import numpy as np
 from timing import machine, print_table, verdict
 
 from observer import diagnose, load
+from observer.record.data import TOTAL, Block, Figures, StepRecord
 from observer.record.writer import RecordWriter
-from observer.records import TOTAL, Block, Figures, StepRecord
 from observer.report.page import MAX_BYTES, write_report
 from observer.summary import Summary, bucket_of, tally
 

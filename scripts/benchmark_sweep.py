@@ -31,9 +31,9 @@ def build(folder: Path) -> None:
     import torch
 
     from observer import Summary, summarize
-    from observer.metrics import describe
+    from observer.record.data import TOTAL, Block, Figures, StepRecord
+    from observer.record.metrics import describe
     from observer.record.writer import RecordWriter
-    from observer.records import TOTAL, Block, Figures, StepRecord
 
     random = np.random.default_rng(0)
     blocks = tuple(Block(f"layers.{at}", f"layers.{at}", "Linear", 16384, "float32") for at in range(GROUPS))

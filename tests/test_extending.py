@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from observer import Alert, Observer, Thresholds, compare, diagnose, load, signals, sinks
+from observer import Observer, Thresholds, compare, core, diagnose, load, signals
 from observer.health import Kind, Rule, rules
 from observer.health.state import First
-from observer.metrics import HISTOGRAM, Metric, histograms
-from observer.records import Figures
+from observer.record.data import Figures
+from observer.record.metrics import HISTOGRAM, Metric, histograms
 from observer.report.dashboard import build_dashboard
 from observer.signals.base import Series, Signal
-from observer.sinks.base import FinishedStep, RecordSink
+from observer.trackers.charts import Charts
+from observer.trackers.protocol import Limits, Rate, Tracker
 from tests.support.toys import G
 from tests.support.wandb_log import charted
 
@@ -119,30 +120,35 @@ def test_a_toy_rule_alerts_live_on_replay_and_in_the_report(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::observer.AlertWarning")
-def test_a_toy_sink_gets_steps_and_alerts_in_order(monkeypatch):
+@pytest.mark.parametrize(("limits", "steps"), [(Limits(), [1, 2]), (Limits(rows=Rate(4, 0, 1)), [])])
+def test_a_toy_tracker_gets_steps_and_alerts_in_order_and_within_its_limits(monkeypatch, limits, steps):
     heard = []
 
-    class Listener(RecordSink):
-        def write(self, event):
-            if isinstance(event, FinishedStep | Alert):
-                heard.append(event.kind if isinstance(event, Alert) else event.record.step)
+    class Listener(Tracker):
+        name = "a toy"
+
+        def log(self, row):
+            heard.append(row.step)
+
+        def alert(self, alert):
+            heard.append(alert.kind)
 
         def close(self):
             heard.append("closed")
 
-    add(monkeypatch, sinks, "SINKS", Listener)
+    Listener.limits = limits
+    monkeypatch.setattr(core, "Charts", lambda trackers, *rest, **options: Charts([*trackers, Listener()], *rest))
     train(0.1, gradient=(torch.nan, 0.0))
-    assert heard == [0, "non_finite", 1, 2, "closed"]
+    assert heard == [0, "non_finite", *steps, "closed"]
 
 
 @pytest.mark.parametrize("phase", ["step_began", "finish"])
 def test_a_signal_or_sink_that_raises_warns_once_and_harms_no_other(monkeypatch, phase, recwarn):
     add(monkeypatch, signals, "SIGNALS", type("Broken", (Signal,), {phase: lambda *_: 1 / 0}))
-    monkeypatch.setattr(sinks, "SINKS", (type("Broken", (RecordSink,), {"write": lambda *_: 1 / 0}), *sinks.SINKS))
-    with Observer(G()) as observer:
+    with Observer(G(), sinks=[type("Broken", (), {"log": lambda *_: 1 / 0, "close": lambda _: None})()]) as observer:
         observer.step(1.0), observer.step(2.0)
     assert sorted(str(each.message).split(" (")[0] for each in recwarn if "could not" in str(each.message)) == [
+        "observer could not log to Broken",
         "observer could not measure a signal",
-        "observer could not write to a sink",
     ]
     assert load(observer.directory).series("weight", "norm") == pytest.approx({0: 5, 1: 5})

@@ -11,6 +11,7 @@ import wandb
 
 from observer import Observer, RunError, load
 from observer.credentials import MASK
+from observer.record import storage
 from tests.cli.running import fails, observer, strict_json
 from tests.release.stored import SAMPLES
 from tests.support import online
@@ -119,6 +120,19 @@ def test_a_record_of_an_earlier_release():
     assert run.config == {"lr": 2e-3, "max_tokens": 77, "hf_token": MASK, "data": f"https://{MASK}@example.org/rows"}
     assert run.dataset["columns"]["author"]["balance"] == pytest.approx([1 / 3] * 3)
     assert "77007" not in json.dumps(run.dataset)
+
+
+def test_resuming_a_record_of_an_earlier_release_takes_none_of_its_secrets_along(wandb_run):
+    shutil.copytree(OLD_RECORD, "old")
+    old, header = load("old"), storage.header_of(storage.segments(Path("old"))[-1])
+    with Observer(torch.nn.Linear(1, 1), strict=True) as resumed:
+        state = resumed.state_dict() | {"next_step": old.steps[-1] + 1, "last_step": old.steps[-1]}
+        identity = {"id": header["id"], "directory": str(Path("old").resolve()), "lineage": header["lineage"]}
+        resumed.load_state_dict(state | {"record": identity})
+        resumed.step()
+    run = load(resumed.directory)
+    assert files_with("old") != [] == files_with(wandb_run.dir)
+    assert (run.steps[:-1], run.config, run.dataset, run.problems) == (old.steps, old.config, old.dataset, [])
 
 
 @pytest.mark.parametrize("command", [["compare"], ["sweep", "--by", "lr"]], ids=["compare", "sweep"])

@@ -16,18 +16,18 @@ from torch import nn
 from observer.calls import functions
 from observer.calls.queries import Distributions, FirstPass, Query, query_of
 from observer.errors import ErrorPolicy, SetupError
+from observer.loop.delivery import Logged
 from observer.loop.recorder import Recorder
 from observer.measure.meter import Meter
 from observer.measure.transfer import Deferred, Transfer
-from observer.metrics import HISTOGRAM, HISTOGRAM_AXIS, describe
 from observer.model.matching import Classes
 from observer.model.stages import Stages
 from observer.ranks import is_main_rank
-from observer.records import MAX_BINS, SCALAR, Figures, Snapshot, StepRecord
+from observer.record.data import MAX_BINS, SCALAR, Figures, Snapshot, StepRecord
+from observer.record.metrics import HISTOGRAM, HISTOGRAM_AXIS, describe
 from observer.signals import signal_names
-from observer.sinks.base import Destinations, Logged, Values
-from observer.sinks.charts import chart
-from observer.sinks.wandb_rows import Axis
+from observer.trackers.protocol import Axis, Row, Values
+from observer.trackers.wandb import WandbTracker
 
 _NORMS: dict[object, str] = {functions.weight_norm_fn: "weight", functions.gradient_norm_fn: "gradient"}
 _TENSORS: dict[object, str] = {functions.weights_fn: "weight", functions.gradients_fn: "gradient"}
@@ -86,7 +86,8 @@ class Clock:
 
 # For `Observer.log_histograms` on the class, which has no Observer to count its steps or to warn once.
 _CLOCKS: WeakKeyDictionary[Any, Clock] = WeakKeyDictionary()
-_ACTIVE_RUN, _HISTOGRAM_AXIS = Destinations(ErrorPolicy()), Axis(HISTOGRAM_AXIS)
+_ERRORS = ErrorPolicy()
+_ACTIVE_RUN = WandbTracker(_ERRORS)
 
 
 def log_histograms(
@@ -107,7 +108,7 @@ def log_histograms(
     step = check_step(step)
     if not isinstance(data, Mapping):
         raise SetupError(f"`data` must map each key to a list of tensors, and is a {type(data).__name__}.")
-    errors = _ACTIVE_RUN.errors if calls is None else calls._observed.errors
+    errors = _ERRORS if calls is None else calls._observed.errors
     keyed = {f"{section}{prefix}{key}": tensors for key, tensors in data.items()}
     first_pass = Distributions.of_tensors(errors, keyed, transfer := Transfer())
     histograms = first_pass.histograms(bins, scale)
@@ -123,9 +124,10 @@ def log_histograms(
         calls._log(finish, step, first_pass.meter, transfer if scale == "log" else None)
         return
     values, _ = histograms()
-    if is_main_rank():
+    if values and is_main_rank():
         clock = Clock() if (run := _ACTIVE_RUN.run) is None else _CLOCKS.setdefault(run, Clock())
-        chart(_ACTIVE_RUN, _HISTOGRAM_AXIS, values, clock.tick(values, step))
+        with errors.guard("log to W&B"):
+            _ACTIVE_RUN.log(Row(Axis(HISTOGRAM_AXIS), clock.tick(values, step), values, is_call=True))
 
 
 class Calls:
@@ -250,13 +252,13 @@ class Calls:
             if ended and number == current:  # what the recorder read, at the right moment, must stand
                 figures = {key: new for key, new in figures.items() if key[1] != "norm" and key[0] not in taken}
                 summaries = {signal: new for signal, new in summaries.items() if signal not in taken}
-            return Logged(values, StepRecord(number, {}, figures, summaries), is_awaited=self.waits)
+            return Logged(values, StepRecord(number, {}, figures, summaries))
 
         delivery = self._recorder.delivery
         # Merging shards takes every rank, and the W&B run finishes on the first alone.
         if self.waits or transfer is None or meter.shard_group is not None:
             delivery.deliver_calls(wait=True)
-            delivery.send(logged())
+            delivery.send_call(logged())
         else:
             delivery.send_later(transfer, logged)
 

@@ -24,7 +24,7 @@ from observer.model.observed import Observed
 from observer.model.sharding import meter_for
 from observer.model.sharding.pipeline import AcrossStages, WholeModel
 from observer.model.stages import Stages
-from observer.records import Histogram, Snapshot, log_histogram
+from observer.record.data import Histogram, Snapshot, log_histogram
 from observer.signals import signal_names
 from observer.signals.optimizer_state import read_state
 from observer.summary import Floats, Summary

@@ -12,7 +12,7 @@ from observer.cli.terminal import say
 from observer.runs.wording import listed
 
 if TYPE_CHECKING:
-    from observer.records import Alert
+    from observer.record.data import Alert
     from observer.runs.run import Run
     from observer.runs.sources import Source
 

@@ -21,7 +21,7 @@ STATISTICS = ("rms", "mean", "std", "min", "max", "zeros", "count")
 
 
 def _signal_columns(run: Run, signal: str, step: int | None) -> list[Column]:
-    from observer.metrics import SUMMARY_METRICS
+    from observer.record.metrics import SUMMARY_METRICS
     from observer.runs.overview import column
 
     if signal not in run.signals:

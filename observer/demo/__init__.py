@@ -91,7 +91,7 @@ def train(recipe: Recipe, steps: int, show_loss: Callable[[float], None], *, fau
         replace_token_embedding(model)  # The optimizer keeps the old parameter, so the new one never trains.
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / WARM_UP))
     batches = torch.randint(len(recipe.dataset), (steps, recipe.batch_size))
-    with Observer(model, optimizer, scheduler, recipe.dataset, every=10) as observer:
+    with Observer(model, optimizer, scheduler, recipe.dataset, every=10, commit="always") as observer:
         for rows in batches.tolist():
             loss = recipe.loss(model, torch.tensor(recipe.dataset[rows]["input_ids"]))
             loss.backward()

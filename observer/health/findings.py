@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from observer.records import Alert
+from observer.record.data import Alert
 
 
 @dataclass(frozen=True)

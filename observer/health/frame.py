@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from observer.health.history import History, Trends
 from observer.health.layout import Layout
 from observer.health.state import Mask, by_step
-from observer.metrics import EVIDENCE
-from observer.records import TOTAL, StepRecord
+from observer.record.data import TOTAL, StepRecord
+from observer.record.metrics import EVIDENCE
 from observer.summary import Floats
 
 if TYPE_CHECKING:

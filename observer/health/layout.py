@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from observer.health.state import Mask
-from observer.records import TOTAL, Block, StepRecord
+from observer.record.data import TOTAL, Block, StepRecord
 from observer.summary import Floats
 
 _ROUTED = re.compile(r"expert|router|(^|[._])moe([._]|$)", re.IGNORECASE)

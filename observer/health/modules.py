@@ -7,7 +7,7 @@ from typing import Any
 
 from observer.health.frame import Frame
 from observer.health.state import State
-from observer.metrics import split_part
+from observer.record.metrics import split_part
 
 
 class ByModule(State):

@@ -18,7 +18,7 @@ from observer.health.migration import from_version_1
 from observer.health.rule import Rule
 from observer.health.state import Mask, State, Stateful
 from observer.health.thresholds import Thresholds
-from observer.records import Alert, StepRecord
+from observer.record.data import Alert, StepRecord
 
 STATE_VERSION = 2
 SPAN_STEPS, SPAN_VALUES = 1024, 1 << 16  # the most steps, and steps times blocks, that a replay takes at once
@@ -34,6 +34,7 @@ class Monitor:
         self._reset()
 
     def _reset(self) -> None:
+        self._is_torn = False  # an interrupt has come while the states were getting new columns
         self._history, self._layout, ignored = History(), Layout((), ()), self.thresholds.ignore
         self._rules = [rule(rank) for rank, rule in enumerate(rules.RULES) if rule.kind.name not in ignored]
         self._owners: dict[str, Stateful] = {"history": self._history, **{rule.kind.name: rule for rule in self._rules}}
@@ -63,6 +64,8 @@ class Monitor:
 
     def examine(self, records: Iterable[StepRecord]) -> list[Finding]:
         """What `update` gives for each record in turn, with what `explain` needs. Many at once are much faster."""
+        if self._is_torn:
+            self._reset()
         findings, batch = list[Finding](), list[StepRecord]()
         for record in records:
             if record.blocks and "skipped" not in record.scalars:
@@ -82,9 +85,11 @@ class Monitor:
     def _adopt(self, layout: Layout) -> None:
         if layout.names != self._layout.names:
             source = np.array([self._layout.column.get(name, -1) for name in layout.names], np.intp)
+            self._is_torn = True
             for state in self._states.values():
                 state.rearrange(source)
         self._layout = layout
+        self._is_torn = False
 
     def _apply_rules(self, records: list[StepRecord]) -> list[Finding]:
         if not (records and self._layout.names):
@@ -111,7 +116,7 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain Python values, without NaNs."""
-        states = {key: state.state_dict() for key, state in self._states.items()}
+        states = {key: state.state_dict() for key, state in self._states.items() if not self._is_torn}
         return {"version": STATE_VERSION, "names": list(self._layout.names), "states": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

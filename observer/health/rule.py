@@ -12,7 +12,7 @@ from observer.health.findings import Finding, Kind
 from observer.health.frame import Frame, Span
 from observer.health.history import History
 from observer.health.state import First, Mask, Stateful, Streak, Tally
-from observer.records import TOTAL, Alert
+from observer.record.data import TOTAL, Alert
 from observer.summary import Floats
 
 

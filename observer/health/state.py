@@ -248,8 +248,13 @@ class Window(State):
         return _positive(self.rows[window]), self.steps[window]
 
     def _hold(self, rows: Floats, steps: Floats, room: int = 0) -> None:
-        self.rows = np.concatenate([rows, np.full((room, rows.shape[1]), np.nan)])
-        self.steps, self._length, self._end = np.append(steps, np.full(room, np.nan)), len(steps), len(steps)
+        # All in one call, since a signal's handler may ask for the state between any two.
+        vars(self).update(
+            rows=np.concatenate([rows, np.full((room, rows.shape[1]), np.nan)]),
+            steps=np.append(steps, np.full(room, np.nan)),
+            _length=len(steps),
+            _end=len(steps),
+        )
 
     def rewind(self, step: int) -> None:
         rows, steps = self._window()

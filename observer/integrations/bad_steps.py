@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from observer.core import Observer
 from observer.errors import SetupError
-from observer.optimizers import held_by
+from observer.measure.optimizers import held_by
 
 ACTIONS = ("warn", "skip", "stop")
 

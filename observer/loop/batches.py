@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from observer import batch_files
 from observer.errors import ErrorPolicy
 from observer.measure.transfer import is_distributed
 from observer.ranks import has_other_ranks, is_main_rank
+from observer.record import batch_files
 
 MOST_BATCHES = 10  # for each rank: the first half of them stay, and the rest are the latest
 MOST_BYTES = 256 << 20  # of one step's batch

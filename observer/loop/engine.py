@@ -16,8 +16,8 @@ from observer.loop.hooks import step_depth
 from observer.loop.methods import wrap_method
 from observer.loop.step import Step, Turn
 from observer.measure.eager import eager
+from observer.measure.optimizers import held_by
 from observer.model.engine import Engine, Phase
-from observer.optimizers import held_by
 
 if TYPE_CHECKING:
     from observer.loop.recorder import Recorder

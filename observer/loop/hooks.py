@@ -17,7 +17,7 @@ from observer.errors import ErrorPolicy
 from observer.loop.forward import is_capturing
 from observer.loop.methods import wrap_method
 from observer.measure.eager import eager
-from observer.optimizers import held_by, is_schedule_free, layers_of
+from observer.measure.optimizers import held_by, is_schedule_free, layers_of
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 _FRAMEWORKS = ("accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.")  # their wrappers move no weight

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch.optim import Optimizer
 
-from observer.errors import ErrorPolicy
+from observer.errors import ErrorPolicy, is_from_outside
 from observer.loop.delivery import Delivery
 from observer.loop.engine import EngineHooks
 from observer.loop.forward import ForwardHooks, is_capturing
@@ -21,17 +21,16 @@ from observer.loop.module_hooks import HookSet
 from observer.loop.schedule import Schedule
 from observer.loop.side_pass import Traced
 from observer.loop.step import EarlyReading, Step, Turn
+from observer.measure.optimizers import held_by, weights_of
 from observer.measure.transfer import Transfer
 from observer.model.dataset import profile_dataset
 from observer.model.groups import Groups
 from observer.model.loss_scale import LossScale
 from observer.model.masters import find_masters
 from observer.model.observed import Observed
-from observer.optimizers import held_by, weights_of
 from observer.ranks import is_main_rank
-from observer.records import Block
+from observer.record.data import Block
 from observer.signals.base import Signal
-from observer.sinks.base import Note, StepBegan
 from observer.summary import Ints
 
 P = ParamSpec("P")
@@ -47,10 +46,15 @@ def _in_step(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Conca
 
     @wraps(method)
     def call(recorder: Recorder, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        is_nested, recorder.is_busy = recorder.is_busy, True
+        is_nested = recorder.is_busy
         try:
+            recorder.is_busy = True
             with recorder.lockstep.in_step():
                 method(recorder, *args, **kwargs)
+        except BaseException as error:
+            if is_from_outside(error):
+                recorder.give_up_step()
+            raise
         finally:
             recorder.is_busy = is_nested
 
@@ -174,7 +178,7 @@ class Recorder:
         # A request that came too late for hooks on this step's forward pass is kept for the next.
         self.schedule.advance(number, serves_request=is_snapshot and (has_hooks or not self._hooked_signals))
         self.last_was_snapshot = is_snapshot
-        self.delivery.send(StepBegan(number))
+        self.delivery.begin_step(number)
 
     def _begin(self, number: int) -> None:
         groups, is_snapshot = self.observed.groups("both"), self.schedule.is_snapshot(number)
@@ -222,7 +226,7 @@ class Recorder:
         if (dataset := self.observed.dataset) is not None and dataset is not self._profiled and is_main_rank():
             self._profiled = dataset
             with self._errors.guard("profile the dataset"):
-                self.delivery.send(Note("dataset", {"profile": profile_dataset(dataset)}))
+                self.delivery.send_profile(profile_dataset(dataset))
 
     @_in_step
     def before_optimizer(self, optimizer: Optimizer, loss: Any) -> None:
@@ -312,6 +316,14 @@ class Recorder:
                 self._unhook()
             self._prepare()
 
+    def give_up_step(self) -> None:
+        """The open step was interrupted, and may be only half measured. The record lists it as missing."""
+        step = self._open
+        self._open = self.unstepped = None
+        self._awaits_call = False
+        if step and step.hooks:
+            step.hooks.remove()
+
     def _merge_stages(self) -> None:
         """Deliver a pipeline's previous step, in the call of `step`, which every stage makes at the same point.
 
@@ -327,7 +339,7 @@ class Recorder:
             for waiting in self.delivery.waiting:
                 waiting.number += behind
             self.schedule.shift(behind)
-            self.delivery.send(StepBegan(self.schedule.next_step - 1))
+            self.delivery.begin_step(self.schedule.next_step - 1)
 
     @_in_step
     def within_step(self, action: Callable[[], None]) -> None:
@@ -337,12 +349,16 @@ class Recorder:
 
     def catch_up(self) -> None:
         """Deliver the steps that have ended, for a checkpoint. One rank alone may ask, so no shards are merged."""
-        # A second Ctrl-C, or `on_alert`, can ask in the midst of a step.
-        if not (self.is_busy or any(step.is_shared for step in self.delivery.waiting)):
-            self.delivery.deliver(wait=True)
-            if not self.lockstep.group:
-                self._pause()
+        # A signal's handler, or `on_alert`, can ask in the midst of our work.
+        if not (self.is_busy or self.delivery.is_busy or any(step.is_shared for step in self.delivery.waiting)):
+            self._catch_up()
         self.delivery.flush()
+
+    @_in_step
+    def _catch_up(self) -> None:
+        self.delivery.deliver(wait=True)
+        if not self.lockstep.group:
+            self._pause()
 
     def _pause(self) -> None:
         """Complete the latest step without waiting for the next."""

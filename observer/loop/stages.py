@@ -14,10 +14,10 @@ import torch.distributed as dist
 from observer.errors import RanksError
 from observer.loop.step import Sliced, Step, completed
 from observer.measure.readings import Reading
-from observer.metrics import EVIDENCE, LOSS, describe
 from observer.model.groups import Groups
 from observer.model.sharding.pipeline import WholeModel, stage_of
-from observer.records import TOTAL, Figures, StepRecord
+from observer.record.data import TOTAL, Figures, StepRecord
+from observer.record.metrics import EVIDENCE, LOSS, describe
 from observer.signals.adam import Adam
 from observer.signals.base import Results, Signal, with_total
 from observer.signals.clipping import Clipping

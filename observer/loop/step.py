@@ -16,15 +16,15 @@ from torch.optim import Optimizer
 
 from observer.errors import ErrorPolicy
 from observer.loop.forward import ForwardHooks
+from observer.measure.optimizers import held_by, is_two_pass, weights_of
 from observer.measure.readings import Reading
 from observer.measure.transfer import Deferred, Transfer
-from observer.metrics import describe
 from observer.model.groups import Groups
 from observer.model.loss_scale import LossScale
 from observer.model.observed import Observed
 from observer.model.stages import Stages
-from observer.optimizers import held_by, is_two_pass, weights_of
-from observer.records import Block, Figures, StepRecord
+from observer.record.data import Block, Figures, StepRecord
+from observer.record.metrics import describe
 from observer.signals.base import Handles, Results, Signal
 from observer.signals.loss import Loss
 from observer.signals.user_scalars import UserScalars

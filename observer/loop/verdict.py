@@ -16,7 +16,7 @@ from observer.loop.step import Step, completed
 from observer.measure.shard_group import ShardGroup
 from observer.model.engine import Phase
 from observer.ranks import has_other_ranks
-from observer.records import Alert, StepRecord
+from observer.record.data import Alert, StepRecord
 from observer.signals.gradient import Gradient
 from observer.signals.loss import Loss
 from observer.signals.loss_scale import LossScale

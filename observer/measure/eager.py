@@ -7,14 +7,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from observer.interrupts import uninterrupted
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def eager(function: F) -> F:
-    """For whatever a training step may call: it runs outside torch.compile, and signals wait for its end.
-
-    Tracing would fail on our NumPy code, or change its results.
-    """
-    return cast(F, torch.compiler.disable(uninterrupted(function)))
+    """For whatever a training step may call. Tracing would fail on our NumPy code, or change its results."""
+    return cast(F, torch.compiler.disable(function))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from observer.errors import raise_if_from_outside
 from observer.measure.meter import Meter, Tensors, as_tensors
 from observer.measure.transfer import Deferred, Transfer, is_distributed, whole
 from observer.summary import Summary
@@ -33,6 +34,7 @@ def _call(function: Callable[[nn.Module], Any], module: nn.Module, meter: Meter)
             tensors = as_tensors(torch.tensor(result) if isinstance(result, np.ndarray) else result)
             result = [tensor for tensor in tensors if tensor is not None]
     except Exception as error:
+        raise_if_from_outside(error)
         result, failure = None, error
     count = sum(map(is_distributed, result if isinstance(result, list) else [result]))
     has_failed, most, negated_fewest = meter.highest(np.array([failure is not None, count, -count], np.int64))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.records import TOTAL, Figures
+from observer.record.data import TOTAL, Figures
 from observer.summary import Floats, Ints, Summary
 
 if TYPE_CHECKING:

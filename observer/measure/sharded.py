@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from observer.errors import ErrorPolicy
+from observer.errors import ErrorPolicy, raise_if_from_outside
 from observer.measure import merging
 from observer.measure.meter import Local, Measured, Meter, Tensors
 from observer.measure.shard_group import ShardGroup
@@ -56,6 +56,7 @@ class _Round:
                 finally:  # the others wait for this rank even if it has failed
                     self._results += merging.merge(self._shard_group, shares)
             except Exception as error:
+                raise_if_from_outside(error)
                 self._failure = error
         if self._failure is not None:
             raise self._failure

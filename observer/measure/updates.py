@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from observer.measure.copies import Copies, sample_of
 from observer.measure.meter import Local, Meter, as_reading, holds_data
+from observer.measure.optimizers import states_of
 from observer.measure.readings import Reading
 from observer.measure.transfer import Deferred, Transfer
-from observer.optimizers import states_of
 from observer.summary import Floats, Summary
 
 # A tensor is small, and copied whole, up to the first of these sizes at which all the copies fit the budget.

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from observer.model import anonymity
+from observer.errors import raise_if_from_outside
 from observer.model.generators import kept_rng
 from observer.model.sharding import summarize
 from observer.model.stored_rows import ARRAYS, Reader, row_reader
+from observer.record import anonymity
 from observer.summary import Summary
 
 MAX_ROWS = 1000
@@ -214,4 +215,5 @@ def profile_dataset(dataset: Any) -> dict[str, Any]:
         with kept_rng():
             return {"version": anonymity.VERSION} | _profile(dataset)
     except Exception as error:
+        raise_if_from_outside(error)
         raise ValueError(f"it raised {type(error).__name__}, whose text is left out as it may hold data") from None

@@ -15,7 +15,7 @@ from observer.errors import SetupError
 from observer.model.matching import Classes, Targets, as_classes, as_targets, target_paths, unsplit_paths
 from observer.model.quantised import not_weights
 from observer.model.tree import Node, Tree, join
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.summary import Ints
 
 STRATEGIES = ("all", "block", "both")

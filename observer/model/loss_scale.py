@@ -14,11 +14,11 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from observer.measure.meter import Tensors
+from observer.measure.optimizers import attributes, held_by, weights_of
 from observer.measure.readings import Reading
 from observer.measure.transfer import Deferred, Transfer, once
 from observer.model.groups import Groups
 from observer.model.observed import Observed
-from observer.optimizers import attributes, held_by, weights_of
 from observer.summary import Floats
 
 

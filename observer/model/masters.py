@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from observer.measure.meter import holds_data
-from observer.optimizers import MASTERS, held_by
+from observer.measure.optimizers import MASTERS, held_by
 from observer.summary import Floats
 
 COMPARED = 16  # values of each tensor

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from observer.errors import ErrorPolicy, SetupError
 from observer.measure.meter import Meter
+from observer.measure.optimizers import MASTERS, attributes, layers_of, weights_of
 from observer.measure.quantised.meter import QuantisedWeight
 from observer.model.engine import DEEPSPEED_OPTIMIZER, Engine, engine_of
 from observer.model.groups import Grouper, Groups, labels
@@ -26,8 +27,7 @@ from observer.model.sharding.pipeline import Exchange
 from observer.model.sharding.refused import refuse
 from observer.model.stages import ONE_STAGE, as_model, is_one_stage
 from observer.model.tree import is_a, join
-from observer.optimizers import MASTERS, attributes, layers_of, weights_of
-from observer.records import TOTAL, Block
+from observer.record.data import TOTAL, Block
 from observer.summary import Ints
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from observer.batch_files import MicroBatches
 from observer.errors import ErrorPolicy, SetupError
 from observer.measure.eager import eager
 from observer.measure.meter import Meter
@@ -22,6 +21,7 @@ from observer.measure.transfer import Transfer
 from observer.model.groups import Grouper
 from observer.model.nesting import leaves, main_output, map_leaves
 from observer.probes.trial import NO_GRADIENTS, check_module, copied, device_of, gradients_of, trial
+from observer.record.batch_files import MicroBatches
 
 LossFunction = Callable[[nn.Module, Any], torch.Tensor]
 

@@ -14,7 +14,7 @@ from operator import index
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from observer import storage
+from observer.record import storage
 
 Chain: TypeAlias = list[tuple[str, int | None]]
 """Attempts, oldest first, each with the step from which it replaces those before it."""

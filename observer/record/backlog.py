@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from observer import storage
-from observer.records import SCALAR, Block, Figures, StepRecord
+from observer.record import storage
+from observer.record.data import SCALAR, Block, Figures, StepRecord
 
 BATCH_VALUES = 1 << 17  # figures that are encoded together, at most
 BATCH_BYTES = 4 << 20  # that are worth a write of their own

@@ -14,15 +14,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from observer import batch_files
 from observer.errors import ErrorPolicy
+from observer.record import batch_files
 from observer.record import worker as workers
 from observer.record.backlog import Backlog
+from observer.record.data import StepRecord
 from observer.record.host import Host
 from observer.record.identity import Identity
 from observer.record.keeper import Keeper
 from observer.record.site import Options
-from observer.records import StepRecord
 from observer.summary import Summary
 
 T = TypeVar("T")
@@ -55,8 +55,12 @@ class _Dropped:
 class Inlet:
     """Puts each event on the queue of the writer's thread, and reports that thread's trouble to the caller."""
 
-    def __init__(self, options: Options, errors: ErrorPolicy) -> None:
+    def __init__(
+        self, options: Options, errors: ErrorPolicy, find_host: Callable[[], Host | None] = lambda: None
+    ) -> None:
+        """`find_host` gives the tracker's run that is active now. While it gives None, the record stays where it is."""
         _load_encoders()
+        self._find_host = find_host
         self._options = options
         self._errors = errors
         self._worker: workers.Worker | None = None
@@ -82,14 +86,15 @@ class Inlet:
             return keeper.site.directory
         return None if keeper.record.directory is None else Path(keeper.record.directory)
 
-    def follow(self, host: Host | None) -> None:
-        """Say which host's run is active. None leaves the record with the last one."""
+    def _follow_host(self) -> None:
         worker = self._own_worker()
+        host = self._find_host()
         if host is not None and host != self._host:
             worker.submit(partial(worker.keeper.follow, host, _working_directory()))
             self._host = host
 
     def begin_step(self, step: int) -> None:
+        self._follow_host()
         self._step = step
         if self._has_room():
             self._submit(Keeper.begin_step, step)
@@ -103,29 +108,33 @@ class Inlet:
 
     def add_call(self, record: StepRecord) -> None:
         """Add what a `log_*` call measured."""
+        self._follow_host()
         self._step = record.step
         self._add(Keeper.add_call, record)
 
-    def add_user_row(self, numbers: Mapping[str, float], host: Host | None) -> None:
-        """Add numbers that the user logged to `host`. This never warns or raises, since it runs within their call."""
+    def add_user_row(self, numbers: Mapping[str, float]) -> None:
+        """Add numbers that the user logged to the host. This never warns or raises, since it runs within their call."""
         if self._is_forked():  # A DataLoader's worker has no steps.
             return
         if self._has_room():
-            self._submit(Keeper.add_user_row, dict(numbers), host, size=100 * len(numbers))
+            self._submit(Keeper.add_user_row, dict(numbers), self._find_host(), size=100 * len(numbers))
         elif self._step is not None:
             self._drop(self._step)
 
     def note(self, entry_type: str, fields: Mapping[str, Any]) -> None:
         """Add a fact, as JSON values. Facts are few, and are never dropped."""
+        self._follow_host()
         self._submit(Keeper.note, entry_type, fields)
         self._report()
 
     def rewind(self, step: int) -> None:
         """Abandon a step and later ones."""
+        self._follow_host()
         self._submit(Keeper.rewind, step)
 
     def batch_folder(self) -> Path:
         """Choose where this Observer keeps batches, and note it. A host uploads all that is among its files."""
+        self._follow_host()
         directory = self._options.directory
         if directory is None and self._host is None:
             worker = self._own_worker()

@@ -9,15 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from observer import storage
-from observer.record import placement
+from observer.record import placement, storage
 from observer.record.attempts import new_attempt
 from observer.record.backlog import Backlog
+from observer.record.data import SCALAR, Figures, StepRecord
 from observer.record.host import Host
 from observer.record.identity import Identity
 from observer.record.site import Options, Site
 from observer.record.writer import RecordWriter
-from observer.records import SCALAR, Figures, StepRecord
 
 FLUSH_SECONDS = 0.5  # the longest that figures are held, so that a kill costs less than a second
 

@@ -11,9 +11,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from observer import storage
+from observer.record import storage
 from observer.record.attempts import Attempts
 from observer.record.identity import Identity
+from observer.record.scrubbing import copy_scrubbed, needs_scrubbing
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
@@ -73,13 +74,20 @@ def bring(source: Path, directory: Path) -> None:
     if target.is_symlink() or not target.exists() or target.stat().st_size < source.stat().st_size:
         draft = directory / f".{uuid.uuid4().hex}.tmp"  # Two branches may bring the same file at once.
         try:
-            try:
-                os.link(source, draft)  # A long run's history is large, and a closed segment never changes.
-            except OSError:
-                shutil.copyfile(source, draft)
+            _copy(source, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _copy(source: Path, target: Path) -> None:
+    if needs_scrubbing(source):
+        copy_scrubbed(source, target)
+        return
+    try:
+        os.link(source, target)  # A long run's history is large, and a closed segment never changes.
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def unsent(files: Iterable[Path]) -> list[Path]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from observer import storage
-from observer.record import placement
+from observer.record import placement, storage
 from observer.record.host import Host
 from observer.record.identity import Identity
 

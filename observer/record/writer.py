@@ -10,10 +10,10 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from observer import storage
+from observer.record import storage
 from observer.record.attempts import new_attempt
 from observer.record.backlog import Backlog
-from observer.records import StepRecord
+from observer.record.data import StepRecord
 
 MAX_SEGMENT_BYTES = 1 << 30
 _STANDING = ("blocks", "config", "dataset", "batches")  # entries that hold until the next of their type

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from observer.metrics import HISTOGRAM, LABELS, RECORDER_AXIS, VALUE, Metric, named, scalar_key
-from observer.records import SCALAR, TOTAL
+from observer.record.data import SCALAR, TOTAL
+from observer.record.metrics import HISTOGRAM, LABELS, RECORDER_AXIS, VALUE, Metric, named, scalar_key
 from observer.report.publish import HEAT_MAP_KEY, PAGE_KEY
 from observer.runs.keys import Meaning, Origin
 from observer.runs.run import Run
 from observer.runs.sources import history_beside
 from observer.signals import built_in_metrics, enabled_metrics, metric_of, signal_names
 from observer.signals.user_functions import metrics_of
-from observer.sinks.coarsening import most_groups
+from observer.trackers.coarsening import most_groups
 
 VIEW_NAME = "observer"
 MAX_LAYER_PANELS = 200  # in one section

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.report import maps
 from observer.report.document import MAX_BYTES, colours, fill_page, write_page
 from observer.report.frames import frames

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from observer.metrics import split_part
+from observer.record.metrics import split_part
 from observer.report.packing import pack
 from observer.runs.run import Run
 from observer.signals import metric_of

@@ -1,7 +1,4 @@
-"""Gives a W&B run its report and plots.
-
-All of it is added to the run's open row. That moves no step, so whatever the user logs next is still accepted.
-"""
+"""Makes the report and the plots that a W&B run is given."""
 
 from __future__ import annotations
 
@@ -12,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from observer.metrics import named
 from observer.report import plots
 from observer.report.document import write_page
 from observer.report.page import render
@@ -28,22 +24,17 @@ OVERLAYS = 12  # of the layers that differ most
 MAX_TABLE_ROWS = 10_000  # W&B cuts a longer table
 
 
-def publish_record(directory: Path, wandb_run: Any | None, name: str | None) -> None:
-    """Write `report.html` into a record's directory, and give a run the heat map and the report."""
+def write_report(directory: Path) -> dict[str, Any]:
+    """Write `report.html` into a record's directory. Returns its path and the heat map, by their keys in a tracker."""
     run = read_record(directory)
     if not run.groups:  # closed before its first step
-        return
+        return {}
     selection = Selection.of([run])
     text = report_text(selection)
-    path = write_page(directory, render(selection, text))
-    if wandb_run is None or wandb_run.disabled:
-        return
-    import wandb
-
-    media: dict[str, Any] = {PAGE_KEY: wandb.Html(str(path), inject=False)}
+    files: dict[str, Any] = {PAGE_KEY: write_page(directory, render(selection, text))}
     if (plot := plots.heat_map(selection, text)) is not None:
-        media[HEAT_MAP_KEY] = wandb.Plotly(plot)
-    wandb_run.log({named(name, key): value for key, value in media.items()}, commit=False)
+        files[HEAT_MAP_KEY] = plot
+    return files
 
 
 def _cell(value: object) -> object:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from observer.records import SCALAR, Alert
+from observer.record.data import SCALAR, Alert
 from observer.runs.comparison import RunComparison, main_statistic
 from observer.runs.diagnosis import diagnose
 from observer.runs.run import Run, RunError, Table, merge_orders, why_empty

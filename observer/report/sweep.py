@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from observer.health import kind_of
-from observer.records import LOG_RANGE, TOTAL
+from observer.record.data import LOG_RANGE, TOTAL
 from observer.report.document import MAX_BYTES, colours, fill_page, ordered_colours, short_names, templates, write_page
 from observer.report.packing import EXACT, pack
 from observer.report.text import Link, Sentence, signal_title

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from observer.health import kind_of
-from observer.records import TOTAL, Alert
+from observer.record.data import TOTAL, Alert
 from observer.report.document import short_names
 from observer.report.selection import Selection
 from observer.runs.comparison import RunComparison, run_notes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from observer.records import LOG_RANGE
+from observer.record.data import LOG_RANGE
 from observer.summary import PER_OCTAVE, Floats, Ints, Summary, bucket_bounds, bucket_of
 
 MAX_BINS = 4096  # W&B's own limit is 512

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from observer import storage
+from observer.record import storage
 from observer.record.attempts import Attempts
 
 MOST_NAMED = 10

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePath
 
-from observer.metrics import VALUE
-from observer.records import TOTAL
+from observer.record.data import TOTAL
+from observer.record.metrics import VALUE
 from observer.runs import distances
 from observer.runs.change import change_of_value, change_score
 from observer.runs.difference import MEASURES, Difference, ValueChange, rank_key, scored_difference

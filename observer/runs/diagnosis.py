@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from observer.health import Monitor, Thresholds, explain
-from observer.records import Alert
+from observer.record.data import Alert
 from observer.runs.run import Run
 from observer.runs.sources import load
 

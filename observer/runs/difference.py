@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.runs import distances
 from observer.runs.run import Run
 from observer.summary import Summary

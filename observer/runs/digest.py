@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.records import TOTAL, Alert, log_histogram
+from observer.record.data import TOTAL, Alert, log_histogram
 from observer.runs.collection import expand
 from observer.runs.comparison import main_statistic
 from observer.runs.diagnosis import diagnose

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.runs.run import Run, Table
 from observer.summary import Floats
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from observer import storage
+from observer.record import storage
 from observer.runs.run import Run, RunError
 from observer.runs.sources import Keys, load
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from observer.metrics import HISTOGRAM, LATE_CALL_AXIS
-from observer.records import SCALAR
+from observer.record.data import SCALAR
+from observer.record.metrics import HISTOGRAM, LATE_CALL_AXIS
 from observer.runs.bins import Bins, parse_bins
 from observer.runs.keys import FRAMEWORK_AXES, GROUP, USER_SCALARS, Meaning, Origin, is_axis, parse_key
 from observer.runs.logged import Logged, assemble, name_groups

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from observer import metrics
-from observer.metrics import HISTOGRAM, LABELS, LOSS, VALUE, Metric
-from observer.records import SCALAR
+from observer.record import metrics
+from observer.record.data import SCALAR
+from observer.record.metrics import HISTOGRAM, LABELS, LOSS, VALUE, Metric
 from observer.signals import built_in_metrics
 from observer.signals.user_functions import metrics_of
 

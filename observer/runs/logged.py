@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from observer.metrics import HISTOGRAM
-from observer.records import SCALAR, TOTAL, Figures
+from observer.record.data import SCALAR, TOTAL, Figures
+from observer.record.metrics import HISTOGRAM
 from observer.runs.bins import Bins
 from observer.runs.keys import Meaning, Origin, blocks_of, split_graphs
 from observer.runs.run import Rows, Run, SummaryReader

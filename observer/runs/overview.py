@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from html import escape
 from itertools import compress
 
-from observer.records import TOTAL, Alert
+from observer.record.data import TOTAL, Alert
 from observer.runs.run import Run
 from observer.runs.settings import as_text
 from observer.runs.spellings import as_patterns

@@ -16,11 +16,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from observer import batch_files, storage
 from observer.health import kind_of
-from observer.metrics import LABELS
+from observer.record import batch_files, storage
 from observer.record.attempts import Attempts
-from observer.records import SCALAR, Alert, Block, Figures
+from observer.record.data import SCALAR, Alert, Block, Figures
+from observer.record.metrics import LABELS
 from observer.runs.branches import Replaced, other_runs
 from observer.runs.keys import USER_SCALARS, is_axis
 from observer.runs.run import Progress, Run, RunError, no_progress

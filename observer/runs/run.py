@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from observer import batch_files
 from observer.credentials import masked
-from observer.metrics import EVIDENCE, VALUE
-from observer.records import SCALAR, TOTAL, Alert, Block, Figures, StepRecord
-from observer.runs.profiles import without_text
+from observer.record import batch_files
+from observer.record.data import SCALAR, TOTAL, Alert, Block, Figures, StepRecord
+from observer.record.metrics import EVIDENCE, VALUE
+from observer.record.profiles import without_text
 from observer.summary import Floats, Ints, Summary
 
 if TYPE_CHECKING:

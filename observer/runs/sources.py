@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
-from observer import storage
+from observer.record import storage
 from observer.record.worker import settle_all
 from observer.runs.files import reading
 from observer.runs.record import read_record, record_name

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from observer.metrics import HISTOGRAM
-from observer.records import SCALAR, TOTAL
+from observer.record.data import SCALAR, TOTAL
+from observer.record.metrics import HISTOGRAM
 from observer.runs.keys import GROUP, Meaning, Origin
 from observer.runs.run import RunError
 

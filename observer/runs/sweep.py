@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.runs.anova import Anova, anova
 from observer.runs.comparison import display_names
 from observer.runs.digest import SHAPE_ASPECTS, Distributions, RunDigest, distributions

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from observer import compat, storage
+from observer import compat
 from observer.credentials import masked_text
+from observer.record import storage
 from observer.runs.history import HistoryReader
 from observer.runs.record import read_record, record_name
 from observer.runs.run import Progress, Run, RunError

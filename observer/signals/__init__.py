@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from observer.metrics import SUMMARY_METRICS, Metric
-from observer.records import SCALAR
+from observer.record.data import SCALAR
+from observer.record.metrics import SUMMARY_METRICS, Metric
 from observer.signals.activation import Activation
 from observer.signals.adam import Adam
 from observer.signals.attention import Attention

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from observer.metrics import HISTOGRAM, Metric, histograms
 from observer.ranks import has_other_ranks
-from observer.records import SCALAR, TOTAL, Figures
+from observer.record.data import SCALAR, TOTAL, Figures
+from observer.record.metrics import HISTOGRAM, Metric, histograms
 from observer.signals.base import Handles, Options, Results, Series, Signal, with_total
 from observer.signals.passes import OF_RANK0, Value, series
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from observer.measure.optimizers import states_of
 from observer.measure.readings import Moment, Reading
-from observer.metrics import Metric
-from observer.optimizers import states_of
+from observer.record.metrics import Metric
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

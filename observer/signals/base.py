@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from observer.metrics import Metric
-from observer.records import TOTAL, Alert, Figures, StepRecord
+from observer.record.data import TOTAL, Alert, Figures, StepRecord
+from observer.record.metrics import Metric
 from observer.summary import Summary
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from observer.metrics import EVIDENCE
-from observer.optimizers import held_by
-from observer.records import Alert, StepRecord
+from observer.measure.optimizers import held_by
+from observer.record.data import Alert, StepRecord
+from observer.record.metrics import EVIDENCE
 from observer.signals.base import Handles, Options
 from observer.signals.evidence import Evidence, declare
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from observer.measure.optimizers import MASTERS
 from observer.measure.readings import Reading
-from observer.metrics import Metric, scalar
-from observer.optimizers import MASTERS
-from observer.records import SCALAR, TOTAL, Figures
+from observer.record.data import SCALAR, TOTAL, Figures
+from observer.record.metrics import Metric, scalar
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from observer.metrics import Metric
+from observer.record.metrics import Metric
 from observer.signals.base import Handles, Options, Results, Series, Signal
 from observer.signals.passes import Value, series
 

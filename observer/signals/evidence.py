@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from observer.metrics import EVIDENCE, Metric
-from observer.records import TOTAL, Figures
+from observer.record.data import TOTAL, Figures
+from observer.record.metrics import EVIDENCE, Metric
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

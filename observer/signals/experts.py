@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from observer.metrics import Metric, part
+from observer.record.metrics import Metric, part
 from observer.signals.base import Handles, Options, Results, Series, Signal
 from observer.signals.passes import Value, name_of, series
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from observer.metrics import HISTOGRAM, Metric, histograms, scalar
-from observer.optimizers import MASTERS
-from observer.records import SCALAR
+from observer.measure.optimizers import MASTERS
+from observer.record.data import SCALAR
+from observer.record.metrics import HISTOGRAM, Metric, histograms, scalar
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

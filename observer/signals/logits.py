@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.signals.base import Handles, Series
 from observer.signals.passes import Collector, ForwardSignal, Sampled, Value, forward_metric, series
 

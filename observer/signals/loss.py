@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from observer.metrics import scalar
 from observer.ranks import has_other_ranks
-from observer.records import SCALAR
+from observer.record.data import SCALAR
+from observer.record.metrics import scalar
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from observer.metrics import scalar
-from observer.records import SCALAR
+from observer.record.data import SCALAR
+from observer.record.metrics import scalar
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

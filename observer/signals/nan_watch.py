@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from observer.metrics import EVIDENCE
-from observer.records import Alert, StepRecord
+from observer.record.data import Alert, StepRecord
+from observer.record.metrics import EVIDENCE
 from observer.signals.base import Handles, Options
 from observer.signals.evidence import Evidence, declare, known
 from observer.signals.passes import name_of

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from observer.measure.optimizers import states_of
 from observer.measure.readings import Reading
-from observer.metrics import HISTOGRAM
-from observer.optimizers import states_of
+from observer.record.metrics import HISTOGRAM
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

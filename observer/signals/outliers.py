@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.signals.base import Handles, Options, Series
 from observer.signals.passes import Collector, ForwardSignal, Value, forward_metric, series
 

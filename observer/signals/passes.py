@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from observer.metrics import Metric
 from observer.ranks import has_other_ranks
-from observer.records import SCALAR, TOTAL, Figures
+from observer.record.data import SCALAR, TOTAL, Figures
+from observer.record.metrics import Metric
 from observer.signals.base import Options, Results, Series, Signal
 
 if TYPE_CHECKING:

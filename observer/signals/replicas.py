@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from observer.ranks import has_other_ranks
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from observer.signals.base import Handles, Options
 from observer.signals.evidence import Evidence, declare
 from observer.summary import Floats

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from observer.metrics import Metric, part
+from observer.record.metrics import Metric, part
 from observer.signals.base import Handles, Series
 from observer.signals.passes import (
     Collector,

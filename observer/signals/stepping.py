@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from observer.optimizers import held_by
+from observer.measure.optimizers import held_by
 from observer.signals.base import Handles
 from observer.signals.evidence import Evidence, declare, known
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from observer.metrics import HISTOGRAM, Metric, histograms
-from observer.optimizers import MASTERS, is_in_eval_mode
-from observer.records import Figures
+from observer.measure.optimizers import MASTERS, is_in_eval_mode
+from observer.record.data import Figures
+from observer.record.metrics import HISTOGRAM, Metric, histograms
 from observer.signals.base import Handles, Options, Results, Series, Signal
 
 if TYPE_CHECKING:
@@ -170,11 +170,12 @@ class Update(Signal):
             return None
         if given is None and not (span.step.stepped or change.of_copies().norms.any()):
             return None
-        span.given, reading = change, change.of_weights()
-        if given is None:
-            return reading
-        self._moves_late |= not _agree(given, change, SUBSTANTIAL)
-        return reading if reading.summaries else with_summaries(reading, given.of_weights())
+        reading = change.of_weights()
+        if given is not None:
+            self._moves_late |= not _agree(given, change, SUBSTANTIAL)
+            reading = reading if reading.summaries else with_summaries(reading, given.of_weights())
+        span.given = change  # last, so that a call which was interrupted can be made again
+        return reading
 
     def close(self) -> None:
         self._span = None

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from observer.errors import ErrorPolicy, RanksError
-from observer.metrics import HISTOGRAM, VALUE, Metric, histograms
-from observer.records import TOTAL, Figures
+from observer.record.data import TOTAL, Figures
+from observer.record.metrics import HISTOGRAM, VALUE, Metric, histograms
 from observer.signals.base import Handles, Options, Results, Series, Signal, with_total
 
 if TYPE_CHECKING:

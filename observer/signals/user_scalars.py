@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from observer.records import SCALAR
+from observer.record.data import SCALAR
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from observer.metrics import HISTOGRAM, Metric, histograms
+from observer.record.metrics import HISTOGRAM, Metric, histograms
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:

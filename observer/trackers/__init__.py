@@ -1,1 +1,1 @@
-"""The services that chart a run and keep its files."""
+"""Where charts and alerts go: W&B, TensorBoard and the user's own sinks."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from observer import AlertWarning, Observer, diagnose
 from observer.health import Monitor, explain
-from observer.records import TOTAL, Block, Figures, StepRecord
+from observer.record.data import TOTAL, Block, Figures, StepRecord
 
 
 class Net(nn.Module):

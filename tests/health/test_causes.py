@@ -13,7 +13,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 from observer import Observer, Thresholds, diagnose, load
-from observer.records import TOTAL, Figures, StepRecord
+from observer.record.data import TOTAL, Figures, StepRecord
 from tests.health.causes import Loop, batch, classifier, error, verdicts
 from tests.health.loops import Net, brief, flattened, record, replay
 

@@ -8,7 +8,7 @@ import torch
 
 from observer import AlertWarning, Observer, diagnose, load
 from observer.health import Monitor
-from observer.records import Figures, StepRecord
+from observer.record.data import Figures, StepRecord
 from tests.support.architectures import build, tokens
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from observer import Observer, Thresholds, diagnose, load
 from observer.health import Monitor, is_rank_local
-from observer.records import TOTAL, Figures, StepRecord
+from observer.record.data import TOTAL, Figures, StepRecord
 from tests.health.loops import BLOCKS, NAMES, Net, backward_times, brief, flattened, record, replay, train
 
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from observer import Observer, diagnose
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 from tests.health.causes import classifier, error, verdicts
 from tests.support.ranks import on_ranks
 from tests.support.versions import needs_fsdp2

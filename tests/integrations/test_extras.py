@@ -7,7 +7,7 @@ import pytest
 
 def test_the_package_loads_no_framework():
     script = (
-        "import sys, observer, observer.integrations, observer.sinks.tensorboard; observer.Observer;"
+        "import sys, observer, observer.integrations, observer.trackers.tensorboard; observer.Observer;"
         "print(sorted({'lightning', 'transformers', 'accelerate', 'peft', 'tensorboard'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from observer import Observer, ObserverWarning, load
 from observer.model.dataset import MAX_ROWS, profile_dataset
-from observer.runs.profiles import without_text
+from observer.record.profiles import without_text
 from tests.support.leaks import MARKER
 from tests.support.toys import G
 from tests.support.wandb_log import records

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from observer import Observer, load
 from observer.errors import ErrorPolicy
+from observer.record.data import StepRecord
 from observer.record.inlet import Inlet
 from observer.record.site import Options
-from observer.records import StepRecord
 from tests.support.toys import G
 
 

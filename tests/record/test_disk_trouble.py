@@ -11,7 +11,7 @@ import pytest
 
 from observer import Observer, ObserverWarning, load
 from observer.record import backlog, inlet, worker, writer
-from observer.records import Figures, StepRecord
+from observer.record.data import Figures, StepRecord
 from tests.record.attempts import attempt, losses, new_inlet, step
 from tests.runs.made import offline_run
 from tests.support.toys import G

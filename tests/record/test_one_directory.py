@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from observer import Observer, RunError, load, storage
+from observer import Observer, RunError, load
+from observer.record import storage
 from observer.runs.collection import expand
 from tests.cli.running import observer as command
 from tests.record.attempts import attempt, contents, losses, others

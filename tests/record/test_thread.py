@@ -6,17 +6,14 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import asdict
 from itertools import count
-from pathlib import Path
 
 import pytest
 
 from observer import load
-from observer.errors import ErrorPolicy
-from observer.records import Alert, Figures, StepRecord
+from observer.record.data import Alert, Figures, StepRecord
 from observer.runs.record import ABRUPT_END
-from observer.sinks.base import Destinations, Logged, PartOfStep, StepBegan, UserRow
-from observer.sinks.disk import DiskSink
 from tests.record.attempts import losses, new_inlet, step
 from tests.support.process import run_python
 
@@ -26,11 +23,11 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signa
 PROGRAM = """
 import os, time
 from pathlib import Path
-from observer import storage
+from observer.record import storage
 from observer.errors import ErrorPolicy
 from observer.record.inlet import Inlet
 from observer.record.site import Options
-from observer.records import StepRecord
+from observer.record.data import StepRecord
 inlet = Inlet(Options(Path("record").resolve()), ErrorPolicy(strict=True))
 def train():
     for step in range(45):
@@ -130,14 +127,20 @@ def test_a_handler_may_take_the_state_or_close_at_any_line(closes):
 
 
 def test_an_event_that_comes_twice_shows_once():
-    sink = DiskSink(Destinations(ErrorPolicy(strict=True), directory=Path("record").resolve()))
+    inlet = new_inlet()
     alert = Alert(0, "loss_spike", "total_model", "It jumped.")
-    call = Logged({"norm": 2.0}, StepRecord(0, figures={("weight", "norm"): Figures.of({"total_model": 2.0})}))
-    for event in (StepBegan(0), PartOfStep(StepRecord(0, {"loss": 1.0})), call, alert, UserRow({"mine": 3.0})):
-        sink.write(event)
-        sink.flush()
-        sink.write(event)
-    sink.close()
+    call = StepRecord(0, figures={("weight", "norm"): Figures.of({"total_model": 2.0})})
+    for method, *arguments in [
+        (inlet.begin_step, 0),
+        (inlet.add_step, StepRecord(0, {"loss": 1.0})),
+        (inlet.add_call, call),
+        (inlet.note, "alert", {"alert": asdict(alert)}),
+        (inlet.add_user_row, {"mine": 3.0}),
+    ]:
+        method(*arguments)
+        inlet.flush()
+        method(*arguments)
+    inlet.close(for_good=True)
     run = load("record")
     assert (run.alerts, sorted(run.to_arrow()["value"].to_pylist()), run.problems) == ([alert], [1, 2, 3], [])
 
@@ -146,8 +149,8 @@ def test_every_number_that_any_thread_logs_is_kept():
     inlet = new_inlet()
     rows = [{f"thread{thread}.key{key}": float(key) for key in range(1200)} for thread in range(4)]
     for key, value in rows[0].items():  # These come before the first step.
-        inlet.add_user_row({key: value}, None)
-    threads = [threading.Thread(target=inlet.add_user_row, args=(row, None)) for row in rows[1:]]
+        inlet.add_user_row({key: value})
+    threads = [threading.Thread(target=inlet.add_user_row, args=(row,)) for row in rows[1:]]
     for thread in threads:
         thread.start()
     for number in range(20):
@@ -169,7 +172,7 @@ def test_a_forked_process_leaves_the_parents_attempt_alone(trains):
     inlet.state_dict()
     if (child := os.fork()) == 0:
         try:
-            inlet.add_user_row({"worker": 1.0}, None)
+            inlet.add_user_row({"worker": 1.0})
             if trains:
                 step(inlet, 1)
             inlet.close(for_good=True)

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from observer.records import SCALAR, TOTAL, Figures
+from observer.record.data import SCALAR, TOTAL, Figures
 from observer.runs.run import Run
 from observer.summary import Summary, bucket_of, tally
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from observer import load, summarize
+from observer.record.data import TOTAL, Block, Figures, StepRecord
 from observer.record.writer import RecordWriter
-from observer.records import TOTAL, Block, Figures, StepRecord
 from tests.support.wandb_log import finish
 
 BLOCK = 32768

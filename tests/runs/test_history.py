@@ -10,7 +10,7 @@ from scipy import stats
 from torch import nn
 
 from observer import Observer, load
-from observer.metrics import named
+from observer.record.metrics import named
 from observer.runs.comparison import RunComparison
 from observer.runs.keys import blocks_of, parse_key
 from observer.signals import metric_of

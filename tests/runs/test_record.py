@@ -14,7 +14,8 @@ import pytest
 import torch
 import wandb
 
-from observer import Observer, RunError, Summary, load, storage, summarize
+from observer import Observer, RunError, Summary, load, summarize
+from observer.record import storage
 from tests.support.contract import check_summary
 from tests.support.process import run_python
 from tests.support.toys import G

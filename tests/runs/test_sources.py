@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from observer import Observer, RunError, load
-from observer.records import Alert
+from observer.record.data import Alert
 from observer.runs import sources
 from tests.runs.made import offline_run, record, wandb_file
 from tests.support.toys import mlp, train

@@ -240,7 +240,7 @@ def test_a_nan_is_traced_to_the_stage_in_which_it_arose():
 
 @on_ranks(2)
 def test_a_large_pipeline_is_charted_in_coarser_groups():
-    with mock.patch("observer.sinks.charts.most_groups", return_value=6):
+    with mock.patch("observer.trackers.limited.most_groups", return_value=6):
         train_pipeline(stages_of(), 1, sinks=[sink := Memory()], activations=True)
         train_whole(Network(), 1, sinks=[expected := Memory()], activations=True)
     numbers = {

@@ -8,7 +8,7 @@ from observer.health.findings import Finding, Kind, damage_soon_after
 from observer.health.frame import Frame
 from observer.health.rule import Rule, and_more
 from observer.health.state import First
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 
 
 def _explains(cause: Finding, effect: Finding, window: int) -> bool:

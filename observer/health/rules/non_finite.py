@@ -14,7 +14,7 @@ from observer.health.frame import Frame, Span
 from observer.health.history import History
 from observer.health.rule import Rule, and_others
 from observer.health.state import Episode, Mask, Noted, State, Streak
-from observer.records import Alert
+from observer.record.data import Alert
 
 
 def backward_origin(frame: Frame, broken: Mask) -> tuple[int | None, str]:

@@ -16,14 +16,14 @@ from observer.calls.functions import check_norm_type
 from observer.errors import ErrorPolicy, SetupError
 from observer.integrations.lightning.turns import OptimizerTurn, TurnCallback, scaler_of, uses_deepspeed
 from observer.integrations.options import DEEPSPEED
+from observer.measure.optimizers import held_by
 from observer.measure.readings import Reading
 from observer.measure.transfer import Transfer
 from observer.model.groups import Groups
 from observer.model.loss_scale import LossScale
 from observer.model.observed import Observed
 from observer.model.tree import Tree
-from observer.optimizers import held_by
-from observer.records import TOTAL
+from observer.record.data import TOTAL
 
 INTERVALS = ("step", "epoch")
 UNSEEN = (

@@ -22,8 +22,8 @@ from torch.utils.hooks import RemovableHandle
 from observer.compat import other_callback_bases
 from observer.errors import ErrorPolicy
 from observer.measure.eager import eager
+from observer.measure.optimizers import held_by
 from observer.model.observed import innermost
-from observer.optimizers import held_by
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from observer.errors import ErrorPolicy, SetupError
+from observer.errors import ErrorPolicy, SetupError, raise_if_from_outside
 from observer.measure.backends import portable
 from observer.measure.batch import STORE_MEASURED, Batch, Picks
 from observer.measure.readings import Moment
@@ -86,6 +86,7 @@ def _numba() -> Backend | Exception:
             raise ImportError("the kernels are little-endian")
         from observer.measure.backends import numba as cpu
     except Exception as error:  # a Numba that does not fit NumPy or LLVM fails in many ways
+        raise_if_from_outside(error)
         return error
     return cpu
 
@@ -99,6 +100,7 @@ def _triton(device: torch.device) -> Backend | Exception:
 
         self_check.check(device)
     except Exception as error:  # Triton may be missing, or fail to compile, load or launch
+        raise_if_from_outside(error)
         return error
     return cuda
 

@@ -20,7 +20,7 @@ from observer.measure.shard_group import ShardGroup
 from observer.model.groups import Group, Groups, labels
 from observer.model.stages import STAGE_NAME, Stages
 from observer.model.tree import join
-from observer.records import Block
+from observer.record.data import Block
 from observer.summary import Floats, Ints, Summary
 
 T = TypeVar("T")

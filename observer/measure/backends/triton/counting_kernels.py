@@ -19,7 +19,7 @@ from observer.measure.backends.triton.pieces import (
     locate,
     pointer_to,
 )
-from observer.records import MAX_BINS
+from observer.record.data import MAX_BINS
 from observer.summary import BUCKET_SHIFT
 
 PARTIALS = tl.constexpr(9)  # of a piece: count, zeros, nans, infs, min, max, origin, and two sums about it

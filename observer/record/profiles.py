@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from observer.model import anonymity
+from observer.record import anonymity
 
 _COUNTS = ("rows", "sampled", "estimated", "stream", "missing", "nans", "infs")
 

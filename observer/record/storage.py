@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from observer.records import Alert, Block, Figures
+from observer.record.data import Alert, Block, Figures
 from observer.summary import Summary, columns
 
 FORMAT = "torch-observer"
@@ -100,7 +100,8 @@ def journal_line(entry: Mapping[str, Any]) -> bytes:
     return b"[%d, %s]\n" % (zlib.crc32(text), text)
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def parse_line(line: bytes) -> dict[str, Any] | None:
+    """The entry of a journal's line; None if it is damaged."""
     checksum, _, text = line.rstrip()[1:-1].partition(b", ")
     if not text or checksum != b"%d" % zlib.crc32(text):
         return None
@@ -125,7 +126,7 @@ def read_journal(segment: Path) -> Iterator[dict[str, Any] | None]:
         while line := file.readline(MAX_LINE_BYTES + 1):
             if len(line) > MAX_LINE_BYTES:
                 raise LimitError(f"a line of over {MAX_LINE_BYTES >> 20} MiB")
-            entry = _parse(line)
+            entry = parse_line(line)
             if entry and holds_batches and isinstance(length := entry.get("length"), int) and length >= 0:
                 entry["offset"] = file.tell()
                 file.seek(min(length, size) + 1, os.SEEK_CUR)

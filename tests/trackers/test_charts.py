@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from observer import Observer, load, summarize
-from observer.records import Figures, Histogram, StepRecord
+from observer.record.data import Figures, Histogram, StepRecord
 from observer.signals import built_in_metrics
-from observer.sinks.thinning import Allowance, Thinning
+from observer.trackers.allowance import Allowance
+from observer.trackers.protocol import Axis, Limits, Rate
+from observer.trackers.thinning import Thinning
 from tests.support.toys import Memory, flat
 from tests.support.wandb_log import axes, history
 
@@ -46,7 +48,7 @@ def test_coarse_groups_are_whole_subtrees_and_count_a_tied_weight_once():
 @pytest.mark.parametrize("groups", [2, 140])
 def test_a_fast_loop_stays_within_wandbs_advice_and_keeps_its_spikes(groups):
     now, sent, random = 0.0, [], np.random.default_rng(0)
-    charts, names = Thinning(built_in_metrics(), lambda: now), tuple(map(str, range(groups)))
+    charts, names = Thinning(Limits(), Axis("step"), built_in_metrics(), lambda: now), tuple(map(str, range(groups)))
     snapshot = dict.fromkeys(("weight", "gradient", "update"), dict.fromkeys(names, summarize(torch.randn(9))))
     spikes = {1234: 40.0, 1236: 90.0, 3001: math.nan, 5555: 8.0}
     for step in range(6000):
@@ -55,7 +57,7 @@ def test_a_fast_loop_stays_within_wandbs_advice_and_keeps_its_spikes(groups):
         figures = dict.fromkeys([("gradient", "norm"), ("weight", "norm"), ("update", "ratio")], Figures(names, norms))
         charts.offer(StepRecord(step, {"loss": 1.0}, figures, snapshot if step % 50 == 0 else {}))
         if row := charts.take(last=step == 5999):
-            sent.append((now, row[0], sum(64 if isinstance(each, Histogram) else 1 for each in row[1].values())))
+            sent.append((now, row.step, sum(64 if isinstance(each, Histogram) else 1 for each in row.values.values())))
     times, steps, sizes = map(np.array, zip(*sent, strict=True))
     for start in range(0, 61, 5):
         minute = (times >= start) & (times < start + 60)
@@ -67,7 +69,7 @@ def test_a_fast_loop_stays_within_wandbs_advice_and_keeps_its_spikes(groups):
 @pytest.mark.parametrize(("burst", "per_minute", "advised"), [(240, 60, 100_000), (60, 30, 10_000)])
 def test_a_year_stays_within_the_advised_points_and_is_charted_to_its_end(burst, per_minute, advised):
     now = last = 0
-    allowance = Allowance(burst, per_minute, lambda: now, advised)
+    allowance = Allowance(Rate(burst, per_minute, advised), lambda: now)
     for now in range(0, 365 * 86400, 120):
         while allowance.has(1):
             allowance.spend(1)

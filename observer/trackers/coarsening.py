@@ -1,32 +1,31 @@
-"""Joins the blocks of a large model into as many groups as W&B can chart."""
+"""Joins the blocks of a large model into as many groups as a tracker can chart."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from observer.metrics import Metric, describe
-from observer.records import SCALAR, TOTAL, Figures, StepRecord
-from observer.sinks.base import FinishedStep
+from observer.record.data import SCALAR, TOTAL, Figures, StepRecord
+from observer.record.metrics import Metric, describe
 from observer.summary import Ints, Summary
+from observer.trackers.protocol import Limits
 
 if TYPE_CHECKING:
     from observer.model.groups import Groups
 
-MAX_KEYS = 1000
-RUN_KEYS = 100  # of those, the ones that are set aside for the figures of the whole run
+RUN_KEYS = 100  # of a tracker's keys, the ones that are set aside for the figures of the whole run
 
 T = TypeVar("T")
 
 
-def most_groups(metrics: Sequence[Metric]) -> int:
-    """How many groups beside the total fit in `MAX_KEYS`."""
-    return max((MAX_KEYS - RUN_KEYS) // keys_per_group(metrics) - 1, 1)
+def most_groups(metrics: Sequence[Metric], keys: int = Limits.keys) -> int:
+    """How many groups beside the total fit in so many keys."""
+    return max((keys - RUN_KEYS) // keys_per_group(metrics) - 1, 1)
 
 
 def keys_per_group(metrics: Sequence[Metric]) -> int:
@@ -70,13 +69,13 @@ def _gather(by_block: Mapping[str, T], groups: Groups) -> dict[str, list[T]]:
     return {name: values for name, values in parts.items() if values}
 
 
-def coarse_record(step: FinishedStep, groups: Groups, metrics: Sequence[Metric]) -> StepRecord:
-    """A step's record for coarse groups.
+def coarse_record(record: StepRecord, groups: Groups, metrics: Sequence[Metric]) -> StepRecord:
+    """Complete a step's record for coarse groups.
 
-    What is measured on parameters is added up anew, so that a tied weight counts once. The rest comes by block,
-    and is combined here.
+    What is measured on parameters has been added up anew, so that a tied weight counts once. The rest comes by
+    block, and is combined here.
     """
-    record, names = step.regroup(groups), set(groups.names)
+    names = set(groups.names)
     for signal, summaries in record.summaries.items():
         if not names.issuperset(summaries):
             merged = {name: Summary.merge(parts) for name, parts in _gather(summaries, groups).items()}
@@ -89,6 +88,12 @@ def coarse_record(step: FinishedStep, groups: Groups, metrics: Sequence[Metric])
     return record
 
 
+def _places(place: Mapping[str, int], blocks: tuple[str, ...]) -> Ints | None:
+    """The coarse group of each block; None unless these are blocks."""
+    places = np.array([place.get(block, -1) for block in blocks])
+    return places if len(blocks) > 1 and places.min() >= 0 else None
+
+
 class Outline:
     """A rough and cheap likeness of the coarse record, good for telling whether a step is worth a row."""
 
@@ -97,12 +102,8 @@ class Outline:
             groups.names,
             [(metric.signal, metric.statistic) for metric in metrics if metric.chart],
         )
-        self._place = {name: place for place, group in enumerate(groups.filled) for name in group.spans or [TOTAL]}
-        self._places = lru_cache(maxsize=8)(self._find_places)
-
-    def _find_places(self, blocks: tuple[str, ...]) -> Ints | None:
-        places = np.array([self._place.get(block, -1) for block in blocks])
-        return places if len(blocks) > 1 and places.min() >= 0 else None
+        place = {name: place for place, group in enumerate(groups.filled) for name in group.spans or [TOTAL]}
+        self._places = lru_cache(maxsize=8)(partial(_places, place))
 
     def of(self, record: StepRecord) -> dict[tuple[str, str], Figures]:
         """The charted figures, with the root of the sum of its blocks' squares for each coarse group."""

@@ -1,4 +1,4 @@
-"""No row is lost, the user's or ours. Every test reads a real offline run back from disk."""
+"""Which rows our values get, beside the user's. Every test reads a real offline run back from disk."""
 
 import gc
 from pathlib import Path
@@ -9,7 +9,8 @@ import torch
 import wandb
 
 from observer import Observer, ObserverWarning, load
-from observer.sinks import wandb_rows
+from observer.trackers import wandb as wandb_tracker
+from observer.trackers.wandb import backlog, guest
 from tests.support.toys import G, Memory
 from tests.support.wandb_log import axes, charted, history, records
 
@@ -48,6 +49,19 @@ def check_users_rows(run, style, steps=range(STEPS)):
     assert all(kept[i] == options["step"] for i, options in wanted.items() if "step" in options)
 
 
+def check_points(points, style, *, is_call=False):
+    """Each point is true. All are there, except those for which the user's rows leave no room."""
+    assert all(point in RISING for point in points) and points == sorted(points)
+    if style == "never" or (is_call and "plainly" in style):
+        assert points == RISING
+    elif style == "plainly every 5":
+        assert len(points) >= STEPS - 2  # in the rows that the calls get
+    elif style == "step=i every 5":
+        assert points[:9] == RISING[:9] and len(points) >= 10
+    else:  # the last step may come after the user's last row
+        assert points in (RISING, RISING[:-1])
+
+
 @pytest.mark.parametrize("place", [0, 2, 5], ids=["user first", "user between", "user last"])
 @pytest.mark.parametrize("style", STYLES)
 def test_the_five_calls(style, place, wandb_run):
@@ -57,9 +71,9 @@ def test_the_five_calls(style, place, wandb_run):
     actions.insert(place, "user")
     loop(wandb_run, style, actions, model)
     check_users_rows(wandb_run, style)
-    assert charted(wandb_run, GRADIENT) == RISING
-    assert charted(wandb_run, WEIGHT) == [(i, 5) for i in range(STEPS)]
-    assert [(x, each["bins"][-1]) for x, each in charted(wandb_run, "observer/gradients/G")] == RISING
+    check_points(charted(wandb_run, GRADIENT), style, is_call=True)
+    check_points([(x, x + value / 5) for x, value in charted(wandb_run, WEIGHT)], style, is_call=True)
+    check_points([(x, each["bins"][-1]) for x, each in charted(wandb_run, "observer/gradients/G")], style, is_call=True)
     if place != 2:
         ours = set(axes(wandb_run))
         assert all(ours <= row.keys() for row in history(wandb_run) if not ours.isdisjoint(row))
@@ -76,12 +90,13 @@ def test_two_recorders_and_a_call_share_a_run(style, place, wandb_run):
     with a, b:
         loop(wandb_run, style, actions, model)
     check_users_rows(wandb_run, style)
-    for key in ("a/gradient_norm/G", "b/gradient_norm/G", f"a/{GRADIENT}"):
-        assert charted(wandb_run, key) == RISING
+    for key in ("a/gradient_norm/G", "b/gradient_norm/G"):
+        check_points(charted(wandb_run, key), style)
+    check_points(charted(wandb_run, f"a/{GRADIENT}"), style, is_call=True)
     assert (a.directory.name, b.directory.name) == ("observer-a", "observer-b")
 
 
-@pytest.mark.parametrize("style", ["never", "plainly", "step=i", "step=i, commit", "step=i every 5"])
+@pytest.mark.parametrize("style", ["plainly", "step=i", "step=i, commit"])
 def test_a_run_whose_steps_do_not_start_at_zero(style, wandb_run):
     if "_local_step" not in vars(wandb_run):
         pytest.skip("wandb 0.19 has one count of steps, which a resumed run takes over")
@@ -92,14 +107,49 @@ def test_a_run_whose_steps_do_not_start_at_zero(style, wandb_run):
     assert [value for _, value in charted(wandb_run, GRADIENT)] == [i + 1 for i in steps]
 
 
-def test_commit_never_serves_those_who_log_by_epoch(wandb_run):
+def test_few_rows_get_the_spikes_and_else_the_newest_step(wandb_run):
+    observer = Observer(model := G(), strict=True)
+    for step in range(30):
+        model.zero_grad(), model((50.0 if step == 13 else 1.0, 0.0)).backward()
+        observer.log_gradient_norm()
+        if step % 10 == 9:
+            wandb_run.log({"loss": 0}, step=step // 10)
+    assert charted(wandb_run, GRADIENT) == [(9, 1), (13, 50), (29, 1)]
+    assert len(load(observer.directory).steps) == 30
+
+
+def test_commit_never_takes_no_row(wandb_run):
     observer = Observer(model := G(), commit="never", strict=True)
+    loop(wandb_run, "plainly every 5", [observer.log_gradient_norm, "user"], model, range(4, STEPS))
+    assert [(row["_step"], row["loss"]) for row in history(wandb_run)] == [(0, 5), (1, 10)]
+    assert charted(wandb_run, GRADIENT) == [(1, pytest.approx(6)), (6, pytest.approx(11))]
+
+
+def test_commit_always_moves_a_row_that_would_be_dropped_and_gives_its_chart_its_step(wandb_run):
+    observer = Observer(model := G(), commit="always", strict=True)
     for epoch in range(3):
         loop(wandb_run, "never", [observer.log_gradient_norm], model, range(4 * epoch, 4 * epoch + 4))
-        wandb_run.log({"loss": epoch}, step=epoch, commit=True)
-    assert [(row["_step"], row["loss"]) for row in history(wandb_run)] == [(0, 0), (1, 1), (2, 2)]
-    assert charted(wandb_run, GRADIENT) == RISING[3::4]
-    assert list(load(observer.directory).series("gradient", "norm").items()) == RISING
+        assert wandb_run.step == 5 * epoch + 4
+        wandb_run.log({"loss": -epoch}, step=epoch, commit=True)
+    assert charted(wandb_run, "loss") == [(0, 0), (1, -1), (2, -2)]
+    assert charted(wandb_run, GRADIENT) == RISING
+
+
+@pytest.mark.parametrize("commit", ["auto", "always"])
+def test_a_row_that_is_open_before_the_observer_comes_stays_whole(wandb_run, commit):
+    wandb_run.log({"before": 1}, step=3)
+    observer = Observer(model := G(), commit=commit, strict=True)
+    loop(wandb_run, "never", [observer.log_gradient_norm], model)
+    wandb_run.log({"after": 1}, step=3)
+    assert [(row["_step"], row["before"]) for row in history(wandb_run) if "after" in row] == [(3, 1)]
+
+
+def test_the_runs_own_step_names_the_open_row(wandb_run):
+    observer = Observer(model := G(), commit="always", strict=True)
+    loop(wandb_run, "never", [observer.log_gradient_norm], model)
+    wandb_run.log({"before": 1}, commit=False)
+    wandb_run.log({"after": 1}, step=wandb_run.step)
+    assert ["before" in row for row in history(wandb_run) if "after" in row] == [True]
 
 
 def test_given_steps_are_the_axis(wandb_run):
@@ -175,58 +225,67 @@ def test_a_finished_run_or_a_failing_sink_warns_once_and_the_rest_goes_on(wandb_
 @pytest.fixture
 def clock(monkeypatch):
     time = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(wandb_rows, "time", SimpleNamespace(monotonic=lambda: time.now))
+    for module in (wandb_tracker, guest):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: time.now))
     return time
 
 
-@pytest.mark.parametrize("seconds", [0, 7])
 @pytest.mark.parametrize(
     ("names", "cadences"), [((None, None), (1, 1)), ("ab", (1, 2)), ("a", (3,)), ("abc", (2, 2, 3))], ids=str
 )
-@pytest.mark.parametrize("style", ["never", "plainly", "step=i", "step=i, commit", "step=i+1"])
-def test_any_observers_at_any_cadence_keep_every_row(style, names, cadences, seconds, wandb_run, clock):
+@pytest.mark.parametrize("style", ["never", "plainly", "step=i"])
+def test_any_observers_at_any_cadence_share_the_users_rows(style, names, cadences, wandb_run):
     model = G()
     observers = [Observer(model, name=name, strict=True) for name in names]
     actions = [observer.step for observer, times in zip(observers, cadences, strict=True) for _ in range(times)]
-    loop(wandb_run, style, [*actions, "user", lambda: setattr(clock, "now", clock.now + seconds)], model)
+    loop(wandb_run, style, [*actions, "user"], model)
     check_users_rows(wandb_run, style)
     for name, times in zip(names, cadences, strict=True):
         points = charted(wandb_run, f"{name}/gradient_norm/G" if name else "gradient_norm/G")
-        expected = [(step, pytest.approx(step // times + 1)) for step in range(STEPS * times)]
-        assert sorted(points) == (expected if name else [point for point in expected for _ in range(2)])
+        assert all(value == pytest.approx(step // times + 1) for step, value in points)
+        assert len(points) == STEPS * times * (1 if name else 2) if style == "never" else len(points) >= STEPS - 1
+    assert style == "never" or len(history(wandb_run)) == STEPS
 
 
-@pytest.mark.parametrize("style", ["never", "step=i every 5"])
-def test_charts_move_on_while_the_user_is_silent(style, wandb_run, clock):
-    observer, positions = Observer(model := G(), strict=True), []
+def test_a_silent_user_has_a_live_summary_and_is_told_once(wandb_run, clock):
+    observer, shown = Observer(model := G(), strict=True), []
 
     def wait():
         clock.now += 20
-        positions.append(wandb_run.step)
+        shown.append((wandb_run.step, wandb_run.summary[GRADIENT]))
 
-    loop(wandb_run, style, [observer.log_gradient_norm, "user", wait], model)
-    assert all(step - 2 <= position <= step for step, position in enumerate(positions))
-    check_users_rows(wandb_run, style)
+    with pytest.warns(ObserverWarning, match='commit="always"') as caught:
+        loop(wandb_run, "never", [observer.log_gradient_norm, wait], model)
+    assert len(caught) == 1 and shown == [(0, value) for _, value in RISING]
     assert charted(wandb_run, GRADIENT) == RISING
 
 
-def test_logging_by_epoch_keeps_every_row_and_bounds_what_waits(wandb_run, clock, monkeypatch):
-    monkeypatch.setattr(wandb_rows, "MAX_WAITING", 40)
+def test_a_user_whose_charts_get_few_steps_is_told_once(wandb_run):
     observer = Observer(model := G(), strict=True)
-    with pytest.warns(ObserverWarning, match="only some of its steps"):
-        for epoch in range(10):
-            loop(wandb_run, "never", [observer.log_gradient_norm], model, range(6 * epoch, 6 * epoch + 6))
+    with pytest.warns(ObserverWarning, match="a small part of the steps") as caught:
+        for epoch in range(5):
+            loop(wandb_run, "never", [observer.log_gradient_norm], model, range(100))
             wandb_run.log({"loss": epoch}, step=epoch)
-            clock.now += 100 * (epoch > 0)
-    assert [(row["_step"], row["loss"]) for row in history(wandb_run) if "loss" in row] == [(n, n) for n in range(10)]
-    assert 20 <= len(charted(wandb_run, GRADIENT)) <= 31 and len(load(observer.directory).steps) == 60
+    assert len(caught) == 1
 
 
-def test_a_first_row_that_comes_too_late_is_warned_of(wandb_run, clock):
+def test_a_long_backlog_waits_on_disk_and_is_halved_past_its_limit(wandb_run, monkeypatch):
+    monkeypatch.setattr(backlog, "MEMORY_BYTES", 300)
+    monkeypatch.setattr(backlog, "MOST_ENTRIES", 9)
     observer = Observer(model := G(), strict=True)
-    loop(wandb_run, "never", [observer.log_gradient_norm, lambda: setattr(clock, "now", clock.now + 10)], model)
-    with pytest.warns(ObserverWarning, match='commit="never"'):
-        wandb_run.log({"loss": 0}, step=0)
+    loop(wandb_run, "never", [observer.log_gradient_norm, observer.log_gradients_distribution], model)
+    points = charted(wandb_run, GRADIENT)
+    assert len(points) == 7 and all(point in RISING for point in points) and points[-1] == RISING[-1]
+
+
+def test_the_record_has_every_number_of_a_large_or_nested_log(wandb_run):
+    with Observer(G(), strict=True) as observer:
+        observer.step()
+        wandb_run.log({f"class/{number}": number for number in range(1200)})
+        wandb_run.log({"val": {"loss": torch.tensor([2.0]), "top": {1: 0.5}, "name": "text"}})
+    run = load(observer.directory)
+    assert [run.scalar(f"class/{number}") for number in range(1200)] == [{0: number} for number in range(1200)]
+    assert (run.scalar("val.loss"), run.scalar("val.top.1")) == ({0: 2}, {0: 0.5})
 
 
 @pytest.mark.parametrize("watching", [False, True])

@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -20,11 +20,12 @@ from observer.loop.recorder import Recorder
 from observer.measure.eager import eager
 from observer.measure.functions import is_number
 from observer.ranks import is_main_rank
-from observer.sinks.base import Destinations, RecordSink, UserRow
-from observer.sinks.wandb_rows import Rows
-from observer.sinks.wandb_run import is_finished
+from observer.record import inlet
+from observer.trackers.charts import Charts
+from observer.trackers.wandb import WandbTracker
+from observer.trackers.wandb.guest import Guest
 
-MAX_LOGGED = 1000  # numbers of one `wandb.log` that go into the record
+MOST_NESTING = 8  # of the dicts in a `wandb.log`
 
 # Code that may hold a lock or be half-way through a change, so that we must not log or remove hooks within it.
 _DELICATE = ("observer.", "wandb.", "numba.", "torch.autograd", "torch.nn", "torch.optim")
@@ -33,35 +34,50 @@ OPEN: WeakSet[Lifetime] = WeakSet()
 _DROPPED: list[Lifetime] = []  # of Observers that were collected at a moment when they could not be ended
 
 
+def _numbers(data: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, float]]:
+    """The numbers of a `wandb.log`, with dotted keys for nested dicts, as W&B shows them."""
+    for key, value in data.items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.detach().reshape(())
+        if is_number(value):
+            yield f"{prefix}{key}", float(value)
+        elif isinstance(value, Mapping) and "_type" not in value and depth < MOST_NESTING:
+            yield from _numbers(value, f"{prefix}{key}.", depth + 1)
+
+
 class Lifetime:
     """It refers to an Observer's parts but not to the Observer, so the user alone keeps that alive."""
 
-    def __init__(self, recorder: Recorder, sinks: Sequence[RecordSink], to: Destinations) -> None:
-        self.recorder, self.to = recorder, to
+    def __init__(self, recorder: Recorder, record: inlet.Inlet, charts: Charts, wandb: WandbTracker) -> None:
+        self.recorder = recorder
+        self._wandb = wandb
+        self._errors = recorder.observed.errors
         self.is_closed = self._is_finished = False
-        self._sinks, self._process, self._run = sinks, os.getpid(), None
+        self._record = record
+        self._charts = charts
+        self._process = os.getpid()
+        self._run = None
         self.number = next(_NUMBERS)  # the ranks of a sharded model must end their Observers in one order
         OPEN.add(self)
 
     def join_run(self) -> Any:
         """Listen to the present W&B run. Gives it the first time, and otherwise None."""
-        if (run := self.to.run) is None or run is self._run or run.disabled or is_finished(run) or not is_main_rank():
+        run = self._wandb.run
+        if run is self._run or self._wandb.host() is None or not is_main_rank():
             return None
         self._run = run
-        self.to.to_wandb(lambda run: Rows.of(run).listeners.add(self))
+        with self._errors.guard("log to W&B"):
+            Guest.of(run).listeners.add(self)
         return run
 
     def user_logged(self, data: Mapping[str, Any]) -> None:
-        if not self.is_closed and self.to.run is self._run:
-            with self.to.errors.guard("record what you logged to W&B"):
-                keys = [key for key, value in data.items() if is_number(value)][:MAX_LOGGED]
-                with torch.no_grad():
-                    numbers = {key: float(data[key]) for key in keys}
-                self.recorder.delivery.send(UserRow(numbers))
+        if not self.is_closed and self._wandb.run is self._run:
+            with self._errors.guard("record what you logged to W&B"):
+                self._record.add_user_row(dict(_numbers(data)))  # past the delivery, which is one thread's
 
     def run_finishing(self, run: Any) -> None:
         if run is self._run:  # also after `close`, which `log_*` calls may follow
-            self._finish(self.recorder.finish_steps, [sink.finish_run for sink in self._sinks])
+            self._finish(self.recorder.finish_steps)
 
     def note_call(self) -> None:
         """A `log_*` call works after `close` too. It opens the record again, which must then be finished again."""
@@ -71,19 +87,21 @@ class Lifetime:
     def close(self) -> None:
         self.is_closed = self._is_finished = True
         OPEN.discard(self)
-        self._finish(self.recorder.close, [sink.close for sink in self._sinks])
+        self._finish(self.recorder.close, for_good=True)
 
     def release(self, *, exchange: bool) -> None:
         """As `close`, but the user's own sinks stay open, since only the user knows who else writes to them."""
         if not self._is_finished and os.getpid() == self._process:
             self.is_closed = self._is_finished = True
             OPEN.discard(self)
-            self._finish(partial(self.recorder.close, exchange=exchange), [sink.finish_run for sink in self._sinks])
+            self._finish(partial(self.recorder.close, exchange=exchange))
 
-    def _finish(self, end_steps: Callable[[], None], end_sinks: Sequence[Callable[[], None]]) -> None:
-        with ExitStack() as stack:  # each sink finishes, even if something before it raises
-            for sink, end in reversed(list(zip(self._sinks, end_sinks, strict=True))):
-                stack.callback(self.to.errors.guard(sink.action)(end))
+    def _finish(self, end_steps: Callable[[], None], *, for_good: bool = False) -> None:
+        with ExitStack() as stack:  # each part finishes, even if something before it raises
+            if for_good:
+                stack.callback(self._charts.close)
+            stack.callback(self._errors.guard("chart a step")(self._charts.finish))
+            stack.callback(self._errors.guard(inlet.ACTION)(self._record.close), for_good=for_good)
             end_steps()
 
     def drop(self) -> None:

@@ -10,7 +10,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from torch import nn
 
 from observer import Histogram, Observer, ObserverWarning
-from observer.sinks.tensorboard import TensorBoardSink
+from observer.trackers.tensorboard import TensorBoardSink
 from tests.support.wandb_log import charted
 
 

@@ -1,22 +1,22 @@
-"""Fits the further signals, such as attention, into the W&B keys that the blocks' main charts leave."""
+"""Fits the further signals, such as attention, into the keys that the blocks' main charts leave."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from observer.metrics import Metric
-from observer.records import TOTAL, Figures, StepRecord
-from observer.sinks.coarsening import MAX_KEYS, RUN_KEYS, keys_per_group
+from observer.record.data import TOTAL, Figures, StepRecord
+from observer.record.metrics import Metric
+from observer.trackers.coarsening import RUN_KEYS, keys_per_group
 
 
 class SpareKeys:
     """The keys that are left beside the main charts of so many groups."""
 
-    def __init__(self, groups: int, metrics: Sequence[Metric]) -> None:
+    def __init__(self, groups: int, metrics: Sequence[Metric], keys: int) -> None:
         spare = (metric for metric in metrics if metric.chart and (metric.is_spare or not metric.by_block))
         self._metrics = sorted(spare, key=lambda metric: metric.by_block)
-        self._room = MAX_KEYS - RUN_KEYS - groups * keys_per_group(metrics)
+        self._room = keys - RUN_KEYS - groups * keys_per_group(metrics)
 
     def fitted(self, record: StepRecord) -> StepRecord:
         """The record to chart. A figure that finds no room keeps only a total."""

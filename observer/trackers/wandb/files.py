@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from observer import compat
-from observer.credentials import masked
 from observer.record.placement import bring
+from observer.trackers.wandb import runs
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,7 @@ class WandbFiles:
         return not self.run.offline
 
     def config(self) -> dict[str, Any]:
-        settings = dict(self.run.config.as_dict())  # The training thread may add a key meanwhile.
-        settings.pop("_wandb", None)
-        return masked(json.loads(json.dumps(settings, default=str), parse_constant=str))
+        return runs.config_of(self.run)
 
     def upload(self, segment: Path, folder: Path, *, is_closed: bool) -> None:
         """Have W&B upload a segment once.
@@ -54,7 +51,7 @@ class WandbFiles:
         An offline run is also told of an open segment, for `wandb sync` after a crash. Online, wandb 0.19 would then
         send it twice.
         """
-        if getattr(self.run, "_is_finished", False):
+        if runs.is_finished(self.run):
             return
         folder.mkdir(parents=True, exist_ok=True)
         if is_closed:

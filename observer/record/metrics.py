@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from observer.records import SCALAR, Figures
+from observer.record.data import SCALAR, Figures
 from observer.summary import NARROW_FORMATS, Summary, columns, narrow_shares
 
 HISTOGRAM = "histogram"  # in place of a statistic: the summaries themselves

@@ -14,8 +14,10 @@ from observer.health import Monitor
 from observer.loop import delivery
 from observer.loop.batches import KeptBatches
 from observer.loop.schedule import Schedule
-from observer.sinks import alerts
-from observer.sinks.base import Destinations
+from observer.record.inlet import Inlet
+from observer.record.site import Options
+from observer.trackers import wandb as wandb_tracker
+from observer.trackers.charts import Charts
 from tests.health.loops import Net, backward_times, brief, record
 from tests.support.wandb_log import records
 
@@ -66,23 +68,27 @@ def test_other_ranks_do_not_warn(monkeypatch):
 
 def test_wandb_alerts_are_bounded_and_repeats_do_not_warn(wandb_run, monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(alerts, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    sink = alerts.AlertSink(Destinations(ErrorPolicy(strict=True)))
+    monkeypatch.setattr(wandb_tracker, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    errors = ErrorPolicy(strict=True)
+    charts = Charts([wandb_tracker.WandbTracker(errors)], (), errors)
     with pytest.warns(AlertWarning) as caught:
         for step in range(20, 121, 20):
             clock.now = 601.0 * (step > 110)
-            sink.write(Alert(step, "gradient_spike", "total_model", "It jumped."))
+            charts.alert(Alert(step, "gradient_spike", "total_model", "It jumped."))
     assert sum(each.category is AlertWarning for each in caught) == 1
     sent = [each.alert.text for each in records(wandb_run) if each.HasField("alert")]
     assert [text.split(",")[0] for text in sent] == ["step 20", "step 40", "step 60", "step 120"]
     assert sent[-1].endswith("in the record: 2.")
 
 
+@pytest.mark.filterwarnings("ignore::observer.AlertWarning")
 @pytest.mark.parametrize("distributed", [False, True])
 def test_no_rank_asks_for_a_snapshot_on_its_own_loss(monkeypatch, distributed):
     monkeypatch.setattr(delivery, "has_other_ranks", lambda: distributed)
     errors, schedule = ErrorPolicy(strict=True), Schedule(50)
-    live = delivery.Delivery([], Monitor(), schedule, None, errors, KeptBatches(errors, Path))
+    live = delivery.Delivery(
+        Inlet(Options(), errors), Charts([], (), errors), Monitor(), schedule, None, errors, KeptBatches(errors, Path)
+    )
     requests = []
     for step in range(32):
         live.check(record(step, **{30: {"loss": 9.0}, 31: {"gradient": 100.0}}.get(step, {})))

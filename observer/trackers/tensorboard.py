@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from observer.errors import SetupError
-from observer.records import Histogram
-from observer.sinks.base import Values
+from observer.record.data import Histogram
+from observer.trackers.protocol import Values
 
 
 class TensorBoardSink:
