@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 BUCKET_SHIFT = 18  # float32 bits below a bucket
 PER_OCTAVE = 32

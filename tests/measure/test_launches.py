@@ -18,7 +18,7 @@ from observer.measure.transfer import Transfer
 
 cuda = pytest.importorskip("observer.measure.backends.triton")
 KERNELS = {
-    cuda.norm_kernels: ("sum_squares", "follow", "sum_ratios", "sum_powers"),
+    cuda.norm_kernels: ("sum_squares", "follow", "fold", "sum_ratios", "sum_powers"),
     cuda.counting_kernels: ("scan", "merge", "count_cells", "scan_activation"),
 }
 # The last reads the steps of an optimizer that counts them on the CPU.
@@ -69,12 +69,12 @@ def launches(monkeypatch):
     for module, names in KERNELS.items():
         for name in names:
             monkeypatch.setattr(module, name, Kernel(name, seen.counts))
-    for name in ("norms", "summaries", "cells", "follow", "adam_norms"):
+    for name in ("norms", "summaries", "cells", "follow", "fold", "adam_norms"):
 
         def both(*arguments, ours=getattr(cuda, name), theirs=getattr(cpu, name), **options):  # noqa: B008
             ours(*arguments, **options)
             results, transfer = theirs(*arguments, **options), arguments[-1]
-            return results if isinstance(results, tuple) else lambda: transfer.start() or results()
+            return results if isinstance(results, tuple | torch.Tensor) else lambda: transfer.start() or results()
 
         monkeypatch.setattr(cuda, name, both)
     for name in ("upload", "number"):  # on the CPU these copy nothing

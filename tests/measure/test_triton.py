@@ -20,7 +20,7 @@ from observer.measure.backends import portable
 self_check = pytest.importorskip("observer.measure.backends.triton.self_check")
 shared_memory = self_check.shared_memory
 HERE = Path(__file__).parent
-BY_DTYPE = ("sum_squares", "follow", "sum_ratios", "sum_powers", "scan", "scan_activation", "count_cells")
+BY_DTYPE = ("sum_squares", "follow", "fold", "sum_ratios", "sum_powers", "scan", "scan_activation", "count_cells")
 GPUS = [torch.device("cuda", index) for index in range(2)]
 
 
@@ -56,7 +56,7 @@ def test_the_kernels_compile(architecture, tmp_path):
         assert variant["size"] > 0 and f".target sm_{architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", ptx), "float atomics add in no fixed order"
         assert ".ftz" not in ptx, "subnormals would be flushed to zero"
-        assert variant["name"] in ("merge", "sum_ratios", "sum_powers") or "ld.global.v4.b32" in ptx, (
+        assert variant["name"] in ("merge", "fold", "sum_ratios", "sum_powers") or "ld.global.v4.b32" in ptx, (
             "tiles need 16-byte loads"
         )
         static = 4 * sum(map(int, re.findall(r"\.shared \.align 16 \.b32 \w+\[(\d+)\]", ptx)))

@@ -43,6 +43,7 @@ def launch_all(count):
     tensors, transfer = [torch.zeros(count, count, dtype=dtype) for dtype in DTYPES for _ in range(count)], Transfer()
     cuda.norms(tensors, transfer)
     cuda.summaries(tensors, transfer)
+    cuda.fold(tensors, count)
     cuda.cells(tensors, [[0]] * len(tensors), np.arange(float(count))[None], transfer)
     cuda.adam_norms([Moment(tensor, tensor, 0.9, count, 0.1) for tensor in tensors], transfer)
     picks = Picks(*np.zeros((4, len(tensors)), np.int64), [])

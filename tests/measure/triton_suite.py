@@ -291,7 +291,7 @@ class Faulty:
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):
-            self.kernel[(grid[0] - (arguments[-1] == self.kind),)](*arguments, **options)
+            self.kernel[(grid[0] - (arguments[-1] == self.kind), *grid[1:])](*arguments, **options)
 
         return launch
 
@@ -301,6 +301,7 @@ class Faulty:
     [
         (norm_kernels, "sum_squares", 0, "norms"),
         (norm_kernels, "follow", 1, "copies"),
+        (norm_kernels, "fold", 1, "folds"),
         (norm_kernels, "RUN", 2, "copies"),
         (norm_kernels, "sum_ratios", 2, "adam"),
         (pieces, "FLOAT16", 1, "powers"),

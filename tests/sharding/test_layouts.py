@@ -76,6 +76,23 @@ def test_sampled_updates_under_sgd_match_exact_ones(layout):
         np.testing.assert_allclose(actual.values[:-1], expected.values[:-1], rtol=2e-4)
 
 
+class Unknown(torch.optim.SGD):
+    pass
+
+
+@on_every_layout
+def test_folded_updates_match_exact_ones(layout):
+    def unknown(parameters):
+        return Unknown(parameters, lr=0.02, foreach=False)
+
+    sharded = trained(sharded_network(layout), "sharded folds", unknown)
+    exact = trained(network(), "exact folds", unknown, exact_updates=True)
+    if dist.get_rank() == 0:
+        actual, expected = (load(run.directory).table("update", "norm") for run in (sharded, exact))
+        assert actual.estimated.any()
+        np.testing.assert_allclose(actual.values[:-1], expected.values[:-1], rtol=0.01)
+
+
 @on_every_layout
 def test_single_calls_give_the_same_results(layout):
     """The weights are the same to the bit, so counts, medians and bins must be too."""

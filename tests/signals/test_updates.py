@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from observer import Observer, load
-from observer.measure import copies, updates
+from observer import Observer, ObserverWarning, load
+from observer.measure import copies, folds, updates
+from observer.measure.backends import numba as cpu
+from observer.measure.backends import portable, signs
 from tests.support.toys import flat
 
 
@@ -70,7 +72,7 @@ def heavy_tailed(model, step):
         ({"momentum": 0.5, "nesterov": True, "foreach": True}, 1e-4),  # which overwrites the gradient
         ({"momentum": 0.9, "nesterov": True, "fused": True, "maximize": True}, 1e-4),
         ({"momentum": 0.9, "nesterov": True, "weight_decay": 0.01}, 0.01),
-        ({"weight_decay": 1.0}, 0.1),  # the decay is known from the sample alone
+        ({"weight_decay": 1.0}, 0.01),
     ],
 )
 def test_sgd_is_estimated_well_where_a_sample_is_not_typical(options, error):
@@ -101,15 +103,12 @@ def test_a_nesterov_step_under_a_loss_scale(fused):
     assert load(observer.directory).series("update", "norm") == pytest.approx(truth, rel=1e-4)
 
 
-def test_weights_that_are_clamped_after_the_step_are_estimated_from_the_sample_alone():
+def test_weights_that_are_clamped_after_the_step():
     model = nn.Linear(700, 300, bias=False)
-    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model.weight.detach().clone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     optimizer.register_step_post_hook(lambda *_: model.weight.data.clamp_(-0.04, 0.04))
-    run, truth = record(model, optimizer, [lambda: heavy_tailed(model, 0)])
-    sample = copies.sample_of((300, 700)).of(model.weight.detach() - before).double()
-    expected = (sample.square().mean() * before.numel()).sqrt().item()
-    assert run.series("update", "norm")[0] == pytest.approx(expected, rel=1e-6)
-    assert expected == pytest.approx(truth[0], rel=0.1)
+    run, truth = record(model, optimizer, [lambda step=step: heavy_tailed(model, step) for step in range(3)])
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.01)
 
 
 def test_an_update_is_measured_and_not_assumed_from_the_optimizers_class():
@@ -136,7 +135,7 @@ def test_one_moving_row_of_an_embedding_is_seen(sparse):
     model = nn.Embedding(5000, 64, sparse=sparse)
     losses = [lambda row=row: model(torch.tensor([row])).sum() for row in (0, 1234, 4999)]
     run, truth = record(model, torch.optim.SGD(model.parameters(), lr=0.1), losses)
-    assert run.series("update", "norm") == pytest.approx(truth, rel=0.5)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=1e-6)
     assert run.series("gradient", "norm") == pytest.approx({0: 8, 1: 8, 2: 8})
 
 
@@ -146,7 +145,102 @@ def test_a_sample_alone_never_says_that_nothing_moved():
     nothing, everything = (lambda: 0 * model.weight.sum()), (lambda: model.weight.sum())
     losses = [unsampled, nothing, everything, unsampled, unsampled, nothing]
     run, truth = record(model, torch.optim.SGD(model.parameters(), lr=0.5), losses)
-    found = run.series("update", "norm")
-    assert list(found) == [0, 1, 2, 4, 5]
-    assert found[1] == found[5] == 0
-    assert 0 < found[0] <= truth[0] and 0 < found[4] <= truth[4]
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.01)
+
+
+class Subclass(torch.optim.SGD):
+    pass
+
+
+class Lars(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= 0.01 * weight.data.norm() / weight.grad.norm() * weight.grad
+
+
+def by_hand(weight):
+    weight.data = weight.data - 0.1 * weight.grad
+
+
+OPTIMIZERS = {
+    "a subclass": lambda weights: [Subclass(weights, lr=0.1, momentum=0.9)],
+    "lars": lambda weights: [Lars(weights)],
+    "by hand": lambda weights: [],
+    "large decay": lambda weights: [torch.optim.SGD(weights, lr=0.1, weight_decay=3.0)],
+    "twice sgd": lambda weights: [torch.optim.SGD(weights, lr=0.1), torch.optim.SGD(weights, lr=0.1, momentum=0.9)],
+    "adam and sgd": lambda weights: [torch.optim.Adam(weights), torch.optim.SGD(weights, lr=0.1)],
+    "adam under its eps": lambda weights: [torch.optim.Adam(weights, lr=1.0, eps=100.0)],
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_heavy_tails_under_any_optimizer(name):
+    model = nn.Linear(700, 300, bias=False)
+    optimizers = OPTIMIZERS[name]([model.weight])
+    truth = {}
+    with Observer(model, optimizers or None, every=3, strict=True) as observer:
+        for step in range(5):
+            heavy_tailed(model, step).backward()
+            observer.step()
+            before = flat(model.parameters())
+            for optimizer in optimizers:
+                optimizer.step()
+            if not optimizers:
+                by_hand(model.weight)
+            model.zero_grad()
+            truth[step] = np.linalg.norm(flat(model.parameters()) - before)
+    run = load(observer.directory)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.02)
+    assert run.summary("update", "Linear", 3).norm == pytest.approx(truth[3], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sparse"),
+    [(torch.optim.SGD, True), (torch.optim.SparseAdam, True), (torch.optim.Adam, False), (torch.optim.AdamW, False)],
+)
+def test_a_few_touched_rows(kind, sparse):
+    model = nn.Embedding(5000, 64, sparse=sparse)
+    losses = [lambda: (model(torch.randint(8, (3,)) * 601) * torch.randn(64).exp()).square().sum()] * 5
+    run, truth = record(model, kind(model.parameters(), lr=1e-3), losses)
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_sample_that_has_proved_itself_spares_the_ordinary_steps_a_fold(kind, monkeypatch):
+    model = nn.Linear(700, 300, bias=False)
+    made = []
+    monkeypatch.setattr(updates, "Folds", lambda *arguments: made.append(1) or folds.Folds(*arguments))
+    losses = [lambda: model(torch.randn(64, 700)).square().mean()] * 8
+    run, truth = record(model, kind(model.parameters(), lr=0.01), losses, every=4)
+    assert len(made) == 2
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.03)
+
+
+def test_a_step_that_a_trusted_sample_cannot_tell_is_left_out_with_one_message():
+    model = nn.Linear(700, 300, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def loss(step):
+        optimizer.param_groups[0]["weight_decay"] = 3.0 * (step >= 2)
+        return heavy_tailed(model, step)
+
+    with pytest.warns(ObserverWarning, match="left out one step's update") as seen:
+        run, truth = record(model, optimizer, [lambda step=step: loss(step) for step in range(5)])
+    del truth[2]
+    assert run.series("update", "norm") == pytest.approx(truth, rel=0.02)
+    assert sum("left out" in str(warning.message) for warning in seen) == 1
+    assert not run.alerts
+
+
+@pytest.mark.parametrize("backend", [portable, cpu])
+@pytest.mark.parametrize(("size", "width"), [(5, 7), (300_001, 4099), (200_000, 3)])
+def test_a_fold_is_as_defined(backend, size, width):
+    tensors = [torch.randn(size).to(dtype) for dtype in (torch.float16, torch.float32, torch.bfloat16)]
+    rows, columns = np.divmod(np.arange(size), width)
+    table = signs.table_on(torch.device("cpu")).numpy()
+    of_values = table[rows % signs.COLUMN_PERIOD + columns] * table[signs.ROW_SIGNS + rows % signs.ROW_PERIOD]
+    expected = [np.bincount(columns, tensor.double().numpy() * of_values, width) for tensor in tensors]
+    np.testing.assert_allclose(backend.fold(tensors, width).numpy(), expected, rtol=0, atol=1e-10)

@@ -61,6 +61,9 @@ class Backend(Protocol):
         self, moments: Sequence[Moment], transfer: Transfer
     ) -> tuple[Deferred[Floats], Deferred[Floats]]: ...
 
+    def fold(self, tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+        """A row of `width` float64 sums for each tensor, as `signs.py` defines them."""
+
     def unit_signs(self, tensor: torch.Tensor, axis: int, *, positive: bool) -> torch.Tensor: ...
 
     @property

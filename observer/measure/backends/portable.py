@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from observer.measure.backends import signs
 from observer.measure.backends.sketches import SLOTS, SketchPool
 from observer.measure.quantised.packed import Packed, plain
 from observer.measure.readings import Moment, combine_norms
@@ -240,6 +241,36 @@ def adam_norms(moments: Sequence[Moment], transfer: Transfer) -> tuple[Deferred[
         ratios.append(transfer.add(squares))
     gradients = norms([moment.gradient for moment in moments], transfer)
     return gradients, lambda: np.sqrt([receive().sum(dtype=np.float64) for receive in ratios])
+
+
+def fold(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+    """A row of `width` float64 sums for each tensor, as `signs.py` defines them. Without float64, the CPU adds."""
+    device = tensors[0].device if has_float64(tensors[0].device) else torch.device("cpu")
+    table = signs.table_on(device)
+    limit = CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
+    # A power of two, so that no chunk straddles a period of the signs.
+    height = min(1 << (max(limit // width, 1).bit_length() - 1), signs.COLUMN_PERIOD)
+    folds = torch.zeros(len(tensors), width, dtype=torch.float64, device=device)
+    scratch = torch.empty(height * width, dtype=torch.float64, device=device)
+    for sums, tensor in zip(folds, tensors, strict=True):
+        flat = _in_memory_order(tensor.detach())
+        for row in range(0, -(-len(flat) // width), height):
+            values = flat[row * width : (row + height) * width]
+            rows = -(-len(values) // width)
+            scratch[: len(values)] = values.to(device)
+            if len(values) % width:
+                scratch[len(values) : rows * width].zero_()
+            chunk = scratch[: rows * width].view(rows, width)
+            chunk *= table.as_strided((rows, width), (1, 1), row % signs.COLUMN_PERIOD)
+            chunk *= table.as_strided((rows, 1), (1, 1), signs.ROW_SIGNS + row % signs.ROW_PERIOD)
+            sums += chunk.sum(0)
+    return folds
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """All the real numbers of a tensor, flat. This is a view, unless the tensor has gaps."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.permute(sorted(range(real.dim()), key=real.stride, reverse=True)).reshape(-1)
 
 
 def unit_signs(tensor: torch.Tensor, axis: int, *, positive: bool) -> torch.Tensor:

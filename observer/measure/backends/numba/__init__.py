@@ -10,7 +10,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from observer.measure.backends.numba import kernels, lanes, pair_kernels, unit_kernels
+from observer.measure.backends import signs
+from observer.measure.backends.numba import fold_kernels, kernels, lanes, pair_kernels, unit_kernels
 from observer.measure.backends.numba.threads import together
 from observer.measure.backends.portable import float32_edges
 from observer.measure.batch import DTYPES, RUN, STORE_MEASURED, Batch, Layout, Picks, as_batch
@@ -140,6 +141,20 @@ def follow(
     return norms(batch, transfer) if whole else lambda: np.zeros(len(picked)), lambda: picked
 
 
+def fold(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+    """As the portable backend's. Each sum is made by one thread, so their number does not change it."""
+    batch = as_batch(tensors)
+    kinds = [KINDS[DTYPES[kind]] for kind in batch.layout.kinds]
+    rows = np.stack([batch.addresses, batch.layout.sizes, kinds, np.arange(len(batch))], axis=1)
+    firsts = np.arange(0, width, fold_kernels.STRIP)
+    strips = np.column_stack([np.repeat(rows, len(firsts), axis=0), np.tile(firsts, len(batch))])
+    count = min(sum(batch.layout.sizes) // SHARE, SHARES_PER_THREAD * torch.get_num_threads(), len(strips))
+    table = signs.table_on(batch.layout.device).numpy()
+    folds = np.zeros((len(batch), width))
+    _run(lambda share: fold_kernels.fold(share, table, folds), np.array_split(strips, max(count, 1)), batch)
+    return torch.from_numpy(folds)
+
+
 def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[list[Summary]]:
     """Each tensor's summary."""
     parts: list[list[Summary]] = [[] for _ in tensors]
@@ -159,10 +174,10 @@ def unit_signs(tensor: torch.Tensor, axis: int, *, positive: bool) -> torch.Tens
     rows, units, length = around_axis(tensor, axis)
     address, kind, wanted = tensor.data_ptr(), KINDS[tensor.dtype], int(positive)
     if length == 1:
-        signs = unit_kernels.of_columns(address, rows, units, kind, wanted)
+        found = unit_kernels.of_columns(address, rows, units, kind, wanted)
     else:
-        signs = unit_kernels.of_channels(address, rows, units, length, kind, wanted)
-    return torch.from_numpy(signs)
+        found = unit_kernels.of_channels(address, rows, units, length, kind, wanted)
+    return torch.from_numpy(found)
 
 
 def cells(

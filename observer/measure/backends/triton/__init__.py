@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from observer.measure.backends import portable, sketches
+from observer.measure.backends import portable, signs, sketches
 from observer.measure.backends.triton import counting_kernels, norm_kernels, pieces, tables
 from observer.measure.backends.triton.launches import OPTIONS, Plan, launching_on, plan
 from observer.measure.batch import STORE_MEASURED, Batch, Picks, as_batch
@@ -61,6 +61,20 @@ def follow(
     table = np.array([picks.counts, picks.strides, picks.lists, picks.copies, shares]).T[cuts.order]
     roots = _sum(norm_kernels.follow, 2, batch, cuts, transfer, table, int(whole), int(subtract), store)
     return lambda: roots()[0], lambda: roots()[1]
+
+
+def fold(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+    """As the portable backend's."""
+    batch = as_batch(tensors)
+    cuts = plan(batch.layout)
+    strips = -(-width // norm_kernels.FOLD_COLUMNS.value)
+    with launching_on(cuts.device):
+        table, order = cuts.upload(batch, cuts.order)
+        sign_table = signs.table_on(cuts.device)
+        folds = torch.empty(len(batch), width, dtype=torch.float64, device=cuts.device)
+        for kind, first_row, rows, _, _ in cuts.launches:
+            norm_kernels.fold[(strips, rows)](table, first_row, order, sign_table, folds, width, kind, **OPTIONS)
+    return folds
 
 
 def adam_norms(moments: Sequence[Moment], transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:

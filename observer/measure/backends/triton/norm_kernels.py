@@ -1,4 +1,4 @@
-"""The Triton kernels that add up powers: of tensors, of their copies, of Adam's ratios, and of activations."""
+"""The Triton kernels that make sums: of squares, of Adam's ratios, of the powers of activations, and folds."""
 
 # Triton reads annotations as it compiles, and its values have no static types.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from observer.measure import batch
+from observer.measure.backends import signs
 from observer.measure.backends.triton.pieces import (
     THREADS,
     TILE,
@@ -21,6 +22,11 @@ RUN = tl.constexpr(batch.RUN)
 STORE_VALUES, STORE_NOTHING = tl.constexpr(batch.STORE_VALUES), tl.constexpr(batch.STORE_NOTHING)
 BLOCK = tl.constexpr(1024)  # values at a time, where their alignment is unknown
 ROWS, COLUMNS, HEIGHT = tl.constexpr(8), tl.constexpr(128), tl.constexpr(256)  # of a tile of channels, and of a block
+FOLD_ROWS = tl.constexpr(32)
+FOLD_COLUMNS = tl.constexpr(64)
+COLUMN_PERIOD = tl.constexpr(signs.COLUMN_PERIOD)
+ROW_PERIOD = tl.constexpr(signs.ROW_PERIOD)
+ROW_SIGNS = tl.constexpr(signs.ROW_SIGNS)
 
 
 @triton.jit
@@ -71,6 +77,25 @@ def follow(table, first_row, rows, sums, first_sum, picks, whole, subtract, stor
         tl.store(targets, stored, mask=inside & (copy != 0) & (store != STORE_NOTHING))
         squares += measured.to(tl.float64) * measured.to(tl.float64)
     tl.store(result + 1, tl.sum(squares))
+
+
+@triton.jit(do_not_specialize=["first_row", "width"])
+def fold(table, first_row, order, sign_table, folds, width, KIND: tl.constexpr):
+    """Each program makes some columns of one tensor's fold, as `signs.py` defines it. `order` gives the fold's row."""
+    tensor = first_row + tl.program_id(1)
+    pointer = pointer_to(tl.load(table + 4 * tensor), KIND)
+    size = tl.load(table + 4 * tensor + 1)
+    columns = tl.program_id(0) * FOLD_COLUMNS + tl.arange(0, FOLD_COLUMNS)
+    sums = tl.zeros([FOLD_ROWS, FOLD_COLUMNS], tl.float64)
+    for start in range(0, tl.cdiv(size, width).to(tl.int32), FOLD_ROWS):
+        rows = start + tl.arange(0, FOLD_ROWS)[:, None]
+        places = rows.to(tl.int64) * width + columns[None, :]
+        inside = (places < size) & (columns < width)[None, :]
+        values = tl.where(inside, decode(tl.load(pointer + places, mask=inside), KIND), 0.0)
+        of_columns = tl.load(sign_table + rows % COLUMN_PERIOD + columns[None, :])
+        of_rows = tl.load(sign_table + ROW_SIGNS + rows % ROW_PERIOD)
+        sums += tl.where(of_columns == of_rows, values, -values).to(tl.float64)
+    tl.store(folds + tl.load(order + tensor) * width + columns, tl.sum(sums, 0), mask=columns < width)
 
 
 @triton.jit

@@ -103,6 +103,15 @@ def _check_copies(here: Tensors, there: Tensors) -> None:
         _compare("copies", copy.cpu().numpy(), change.numpy())
 
 
+def _check_folds(here: Tensors, there: Tensors) -> None:
+    """The sums are taken in another order, so each is held to the size of its tensor's values."""
+    width = 2 * norm_kernels.FOLD_COLUMNS.value - 1
+    ours = cuda.fold(there, width).cpu().numpy()
+    theirs = portable.fold(here, width).numpy()
+    margins = np.abs(np.where(np.isfinite(theirs), theirs, 0)).max(axis=1, keepdims=True)
+    _compare("folds", ours + 2 * margins, theirs + 2 * margins, 1e-12)
+
+
 def _check_adam(here: Tensors, there: Tensors) -> None:
     """Half of the steps are counted on the device, as by a fused optimizer."""
     device, ours, theirs = there[0].device, [], []
@@ -149,4 +158,13 @@ def _check_powers(here: Tensors, there: Tensors) -> None:
         _compare("channels' peaks", peaks.cpu().numpy(), np.abs(exact).max(axis=(0, 2)))
 
 
-PARTS = (_check_norms, _check_summaries, _check_cells, _check_copies, _check_adam, _check_activations, _check_powers)
+PARTS = (
+    _check_norms,
+    _check_summaries,
+    _check_cells,
+    _check_copies,
+    _check_folds,
+    _check_adam,
+    _check_activations,
+    _check_powers,
+)
