@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from observer.checkpoints.tensors import TensorChange
 from observer.report.document import colours, fill_page, short_names
 from observer.report.overlays import BINS, overlay
 from observer.report.packing import EXACT, pack
 from observer.runs.change import change
-
-if TYPE_CHECKING:
-    from observer.checkpoints.diff import CheckpointDiff
+from observer.summary import Summary
 
 MAX_HISTOGRAMS = 5_000  # tensors, of which those that changed most are kept
 MAX_ROWS = 50_000
 
 
-def render(diff: CheckpointDiff) -> bytes:
+class Compared(Protocol):
+    """What the page shows of a `CheckpointDiff`."""
+
+    names: tuple[str, str]
+    tensors: dict[str, TensorChange]
+
+    def ranking(self) -> list[tuple[str, float]]: ...
+
+    def summaries(self, name: str) -> tuple[Summary | None, Summary | None]: ...
+
+    def headline(self) -> str: ...
+
+    def notes(self) -> list[str]: ...
+
+
+def render(diff: Compared) -> bytes:
     unranked = (name for name, tensor in diff.tensors.items() if math.isnan(tensor.relative_change))
     by_interest = list(dict.fromkeys([*unranked, *(name for name, _ in diff.ranking())]))
     shown, drawn = set(by_interest[:MAX_ROWS]), set(by_interest[:MAX_HISTOGRAMS])

@@ -10,8 +10,8 @@ import numpy as np
 from observer.health.findings import Finding
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule, times
-from observer.health.state import First, Mask, Streak
-from observer.summary import Floats
+from observer.health.state import First, Streak
+from observer.summary import Floats, Mask
 
 CLIFF = 100.0  # a change between neighbours that is no longer gradual
 

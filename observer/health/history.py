@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from observer.health.state import First, Highest, Latest, Mask, Noted, Past, State, Stateful, Window, by_step
-from observer.summary import Floats
-
-if TYPE_CHECKING:
-    from observer.health.frame import Span
+from observer.health.state import First, Highest, Latest, Noted, Past, State, Stateful, Window
+from observer.health.steps import Steps, by_step
+from observer.summary import Floats, Mask
 
 NORM_ERROR = 1e-6  # two ways of reading the same weights may differ by this much
 
@@ -45,8 +43,9 @@ class Trends(NamedTuple):
     had_gradient: Mask  # at an earlier step
 
     @classmethod
-    def of(cls, span: Span) -> Trends:
-        past, lr, weight = span.past, span.lr, span.weight
+    def of(cls, span: Steps, past: Pasts) -> Trends:
+        lr = span.lr
+        weight = span.weight
         # Snapshots and other steps read the norm in their own ways, so either of two earlier values may match.
         change = np.minimum(np.abs(weight - past.previous_weight), np.abs(weight - past.anchor_weight))
         steady = span.has_rate & (lr >= past.peak_lr / 2) & ~(lr > past.previous_lr)
@@ -73,7 +72,7 @@ class History(Stateful):
     gradient, total_gradient, loss = Window(), Window(per_block=False), Window(per_block=False)
     keys_in_version_1: ClassVar = {"age": "steps seen", "last_lr": "last positive lr", "total_gradient": "total"}
 
-    def follow(self, span: Span) -> Pasts:
+    def follow(self, span: Steps) -> Pasts:
         taken, seen, anchors = span.is_taken, int(self.age.keep_first(0)), self._anchors(span)
         ages = range(seen + 1, int(self.age.keep(seen + len(span.records))) + 1)
         if self.first_move.is_pending:
@@ -96,7 +95,7 @@ class History(Stateful):
             self.first_gradient.values,
         )
 
-    def _anchors(self, span: Span) -> Floats:
+    def _anchors(self, span: Steps) -> Floats:
         """An update clears a block's anchor, since the next norm will differ for a reason that is already counted."""
         anchor = self.anchor_weight.values
         if np.count_nonzero(np.isnan(anchor) & span.has_update) == span.has_update.size:

@@ -6,7 +6,8 @@ import numpy as np
 
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask, Streak
+from observer.health.state import First, Streak
+from observer.summary import Mask
 
 
 class IdleRule(Rule):

@@ -9,9 +9,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.health.state import Mask
 from observer.record.data import TOTAL, Block, StepRecord
-from observer.summary import Floats
+from observer.summary import Floats, Mask
 
 _ROUTED = re.compile(r"expert|router|(^|[._])moe([._]|$)", re.IGNORECASE)
 _BIAS = re.compile(r"(bias\w*|(^|[._])b(_?[a-z])?)$", re.IGNORECASE)

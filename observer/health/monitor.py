@@ -16,9 +16,10 @@ from observer.health.history import History
 from observer.health.layout import Layout
 from observer.health.migration import from_version_1
 from observer.health.rule import Rule
-from observer.health.state import Mask, State, Stateful
+from observer.health.state import State, Stateful
 from observer.health.thresholds import Thresholds
 from observer.record.data import Alert, StepRecord
+from observer.summary import Mask
 
 STATE_VERSION = 2
 SPAN_STEPS, SPAN_VALUES = 1024, 1 << 16  # the most steps, and steps times blocks, that a replay takes at once

@@ -11,9 +11,9 @@ import numpy as np
 from observer.health.findings import Finding, Kind
 from observer.health.frame import Frame, Span
 from observer.health.history import History
-from observer.health.state import First, Mask, Stateful, Streak, Tally
+from observer.health.state import First, Stateful, Streak, Tally
 from observer.record.data import TOTAL, Alert
-from observer.summary import Floats
+from observer.summary import Floats, Mask
 
 
 class Rule(Stateful):

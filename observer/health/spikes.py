@@ -8,8 +8,8 @@ import numpy as np
 
 from observer.health.frame import Frame
 from observer.health.rule import highest, times
-from observer.health.state import Mask, lower_median
-from observer.summary import Floats
+from observer.health.state import lower_median
+from observer.summary import Floats, Mask
 
 STANDS_OUT = 3.0  # a rise this many times the others' belongs to one block, and not to the model
 MAD_TO_DEVIATION = 1.4826

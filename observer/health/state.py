@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.summary import Floats
+from observer.health.limits import Limits
+from observer.health.steps import Steps
+from observer.summary import Floats, Mask
 
-if TYPE_CHECKING:
-    from observer.health.frame import Frame, Span
-
-Mask: TypeAlias = NDArray[np.bool_]
 REFRESH = 4  # steps between two looks at a window's median; four times as many once the window is full
 
 
-def by_step(values: Sequence[Any], dtype: type[np.generic]) -> Any:
-    """A value for each step of a span: a column of them, or a scalar if there is one step."""
-    return dtype(values[0]) if len(values) == 1 else np.array(values, dtype)[:, None]
+class OneStep(Protocol):
+    """One step of some `Steps`, as a `Frame` is."""
+
+    step: int
+    age: float
+    limits: Limits
+
+    def number(self, values: Any) -> float: ...
 
 
 class State:
@@ -136,7 +139,7 @@ class First(State):
         """For the whole run: note that it happens at this step, and say whether that is the first time."""
         return bool(self.mark(step, np.ones(1, np.bool_))[0])
 
-    def follow(self, span: Span, happens: Mask) -> None:
+    def follow(self, span: Steps, happens: Mask) -> None:
         """As `mark`, for the steps of a span."""
         if self.is_pending and np.count_nonzero(new := happens & np.isnan(self.values)):
             np.fmin(self.values, np.fmin.reduce(np.atleast_2d(np.where(new, span.steps, np.nan))), out=self.values)
@@ -191,7 +194,7 @@ class Episode(State):
     def __init__(self) -> None:
         super().__init__(per_block=False)
 
-    def is_new(self, frame: Frame) -> bool:
+    def is_new(self, frame: OneStep) -> bool:
         """Note that it shows at this step, and say whether that begins an episode."""
         new = math.isnan(self.began[0]) or frame.age - self.last[0] > frame.limits.window
         self.last[0] = frame.age
@@ -218,7 +221,7 @@ class Window(State):
         self.rows: Floats = np.empty((0, len(self.usual)))
         self.steps, self.added, self._length, self._end = np.empty(0), 0, 0, 0
 
-    def follow(self, span: Span, values: Floats, counted: Mask) -> Past:
+    def follow(self, span: Steps, values: Floats, counted: Mask) -> Past:
         """Take in the counted steps of a span, and return the window as each step of the span found it."""
         length, fewest = span.limits.window, span.limits.min_history
         if self._length != length:  # at the start, or after loading the state of another window's length
@@ -287,12 +290,12 @@ class Past(NamedTuple):
     usual: Floats  # before each step
     usual_after: Floats
 
-    def before(self, frame: Frame) -> Floats:
+    def before(self, frame: OneStep) -> Floats:
         """The rows of the steps before this one, oldest first."""
         window = slice(start := int(frame.number(self.starts)), start + self.length)
         return _positive(self.rows[window][~np.isnan(self.steps[window])])
 
-    def step_before(self, frame: Frame, back: int = 1) -> float:
+    def step_before(self, frame: OneStep, back: int = 1) -> float:
         """The number of the step that lies `back` rows before this one; NaN if there is none."""
         return float(self.steps[int(frame.number(self.starts)) + self.length - back])
 

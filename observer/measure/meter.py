@@ -25,7 +25,7 @@ from observer.measure.transfer import Deferred, Transfer, is_distributed, once
 from observer.summary import Floats, Ints, Summary
 
 if TYPE_CHECKING:
-    from observer.measure.quantised.meter import QuantisedWeight
+    from observer.measure.quantised.weight import QuantisedWeight
     from observer.measure.shard_group import ShardGroup
 
 Tensors = Sequence[torch.Tensor | None]

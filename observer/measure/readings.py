@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,6 @@ from observer.summary import Floats, Ints, Summary
 
 if TYPE_CHECKING:
     import torch
-
-    from observer.model.groups import Groups
 
 ABSENT = -1  # the size of None, or of a tensor that holds no data yet
 UNREADABLE = -2
@@ -31,6 +29,27 @@ class Moment(NamedTuple):
     beta: Any
     step: Any
     eps: float
+
+
+class _Group(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def members(self) -> tuple[int, ...]: ...
+
+
+class Grouping(Protocol):
+    """Named sets of places in a list of tensors, as `model.groups.Groups` has them."""
+
+    @property
+    def filled(self) -> Sequence[_Group]: ...
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    @property
+    def index(self) -> tuple[Ints, Ints]: ...
 
 
 def combine_norms(parts: Floats, starts: Ints, p: float) -> Floats:
@@ -88,7 +107,7 @@ class Reading:
             ]
         return Reading(np.where(has, later.norms, self.norms), np.where(has, later.sizes, self.sizes), summaries)
 
-    def _present(self, groups: Groups) -> NDArray[np.bool_]:
+    def _present(self, groups: Grouping) -> NDArray[np.bool_]:
         """Which groups have a result: those with a tensor that was read, and none that could not be."""
         flat, starts = groups.index
         sizes = self.sizes[flat]
@@ -101,13 +120,13 @@ class Reading:
             present &= np.array(groups.names) == TOTAL
         return present
 
-    def group_norms(self, groups: Groups, p: float = 2.0, *, normalize: bool = False) -> Figures:
+    def group_norms(self, groups: Grouping, p: float = 2.0, *, normalize: bool = False) -> Figures:
         """Each group's p-norm, if these are p-norms. `normalize` takes the mean of the powers for their sum."""
         if (key := (groups, p, normalize)) not in self._group_norms:
             self._group_norms[key] = self._combined(groups, p, normalize)
         return self._group_norms[key]
 
-    def _combined(self, groups: Groups, p: float, normalize: bool) -> Figures:
+    def _combined(self, groups: Grouping, p: float, normalize: bool) -> Figures:
         flat, starts = groups.index
         norms = combine_norms(self.norms[flat], starts, p)
         is_plain = self.estimated is None and not (normalize or self.total_only)
@@ -120,7 +139,7 @@ class Reading:
         estimated = None if self.estimated is None else np.logical_or.reduceat(self.estimated[flat], starts)[present]
         return Figures(names, norms[present], estimated)
 
-    def group_summaries(self, groups: Groups) -> dict[str, Summary]:
+    def group_summaries(self, groups: Grouping) -> dict[str, Summary]:
         """Each group's summary; empty if only norms were read."""
         if (summaries := self.summaries) is None:
             return {}

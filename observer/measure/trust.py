@@ -73,7 +73,7 @@ class Trust:
         if summaries is None:
             by_itself &= self._earned
         else:
-            for place in np.flatnonzero(by_itself):
+            for place in np.flatnonzero(by_itself).tolist():
                 by_itself[place] = _effective_count(summaries[place]) >= FEWEST_EFFECTIVE
         return (by_guide | by_itself) & ~self._under_other
 

@@ -109,6 +109,8 @@ class _Estimator:
 class Updates:
     """Keeps the weights, or a fixed sample of them and perhaps a fold, from before a step until the next."""
 
+    _estimator: _Estimator  # of the step that `before` began
+
     def __init__(self, *, exact: bool) -> None:
         self._exact = exact
         self._weights: list[nn.Parameter | None] = []  # None for one that is frozen or cannot be copied
@@ -182,7 +184,7 @@ class Updates:
         if change == "norms":
             weights, of_copies = self._copies.renew(shards, batch, transfer, norms=norms and self._covers_all)
             folds_are_fresh = self._folds is not None and np.array_equal(folded, self._estimator.folded)
-            of_folds = self._folds and self._folds.change(shards, transfer, renew=folds_are_fresh)
+            of_folds = self._folds.change(shards, transfer, renew=folds_are_fresh) if self._folds else None
             whole = self._change(as_reading(of_copies), of_folds)
         else:
             whole = change and self.after(meter, transfer, summaries=True)
@@ -214,7 +216,7 @@ class Updates:
         """The change since `before`, so far."""
         shards = self._shards(meter)
         of_copies = self._copies.change(shards, transfer, summaries=summaries)
-        return self._change(of_copies, self._folds and self._folds.change(shards, transfer))
+        return self._change(of_copies, self._folds.change(shards, transfer) if self._folds else None)
 
     def _change(self, of_copies: Deferred[Reading], of_folds: Norms | None) -> Change:
         estimator = self._estimator

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from observer.errors import ErrorPolicy, SetupError
 from observer.measure.meter import Meter
 from observer.measure.optimizers import MASTERS, attributes, layers_of, weights_of
-from observer.measure.quantised.meter import QuantisedWeight
+from observer.measure.quantised.weight import QuantisedWeight
 from observer.model.engine import DEEPSPEED_OPTIMIZER, Engine, engine_of
 from observer.model.groups import Grouper, Groups, labels
 from observer.model.matching import Classes, Targets, as_classes, as_targets

@@ -10,8 +10,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, starvation_of_its_blocks
 from observer.health.frame import Frame, Span, reached
 from observer.health.rule import Rule, and_others, highest, times
-from observer.health.state import Episode, First, Latest, Mask, Streak
-from observer.summary import Floats
+from observer.health.state import Episode, First, Latest, Streak
+from observer.summary import Floats, Mask
 
 
 class AdamEps(Rule):

@@ -9,7 +9,8 @@ from observer.health.findings import Finding, Kind, later_damage
 from observer.health.frame import Frame, Span
 from observer.health.modules import ByModule, by_module
 from observer.health.rule import Rule, and_more
-from observer.health.state import First, Mask
+from observer.health.state import First
+from observer.summary import Mask
 
 KEY = ("attention", "max_logit")
 GROWTH = 4.0  # since the module's first snapshot

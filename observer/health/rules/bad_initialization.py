@@ -11,8 +11,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, early_symptom
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule, and_others, highest, times
-from observer.health.state import First, Mask, Streak
-from observer.summary import Floats
+from observer.health.state import First, Streak
+from observer.summary import Floats, Mask
 
 SMALLEST_RMS, LARGEST_RMS = 1e-12, 1e3
 FROM_PEERS = 300.0  # a block's RMS over the median of the same block in other layers

@@ -10,7 +10,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, any_starvation
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask, Noted, Streak
+from observer.health.state import First, Noted, Streak
+from observer.summary import Mask
 
 STEPS = 3
 SMALLEST_SCALE = 16.0

@@ -9,7 +9,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, starvation
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule, and_others, highest
-from observer.health.state import First, Mask
+from observer.health.state import First
+from observer.summary import Mask
 
 FEWEST_UNITS = 8  # of fewer, as in a LoRA's bottleneck, most may look dead by chance
 WIDE = 256  # units

@@ -9,7 +9,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask, Noted, Tally
+from observer.health.state import First, Noted, Tally
+from observer.summary import Mask
 
 WINDOWS = 3  # without progress; one more if the cause is not known
 FLAT = 0.02  # the most that a window's median loss may differ from the first one's

@@ -10,7 +10,8 @@ from observer.health.findings import Finding, Kind, damage_soon_after
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule, times
 from observer.health.spikes import BUILD_UP, STANDS_OUT, block_rises, carrier, spike
-from observer.health.state import Episode, Mask, Streak
+from observer.health.state import Episode, Streak
+from observer.summary import Mask
 
 # One hard batch can lift a healthy run's gradient 30-fold, and a block's 200-fold. So a spike of a single step
 # needs this many times `spike_factor`, in the total or in the block that carries it. An embedding's own

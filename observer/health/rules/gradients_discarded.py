@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from observer.health.findings import Finding, Kind, any_starvation
 from observer.health.frame import Frame, Span
 from observer.health.rule import EvidenceRule
-from observer.health.state import Mask, Streak
+from observer.health.state import Streak
+from observer.summary import Mask
 
 
 class GradientsDiscarded(EvidenceRule):

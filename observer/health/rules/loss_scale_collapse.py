@@ -11,7 +11,8 @@ from observer.health.findings import Finding, Kind, damage_soon_after
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
 from observer.health.rules.non_finite import backward_origin
-from observer.health.state import Episode, Highest, Mask, Window
+from observer.health.state import Episode, Highest, Window
+from observer.summary import Mask
 
 
 class LossScaleCollapse(Rule):

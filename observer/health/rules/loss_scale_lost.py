@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from observer.health.findings import Finding, Kind
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import Latest, Mask
+from observer.health.state import Latest
+from observer.summary import Mask
 
 
 class LossScaleLost(Rule):

@@ -11,7 +11,8 @@ from observer.health.findings import Finding, Kind, damage_soon_after
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
 from observer.health.spikes import BUILD_UP, STANDS_OUT, block_rises, carrier, spike
-from observer.health.state import Episode, Mask
+from observer.health.state import Episode
+from observer.summary import Mask
 
 
 class LossSpike(Rule):

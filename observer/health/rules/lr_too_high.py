@@ -10,7 +10,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, later_damage
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask, Noted, Streak
+from observer.health.state import First, Noted, Streak
+from observer.summary import Mask
 
 RATIO = 1.0  # of an update to its weights, in the blocks that hold half of the values
 RISE = 2.0  # of the loss

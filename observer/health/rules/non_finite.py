@@ -13,8 +13,9 @@ from observer.health.findings import Finding, Kind, damage_soon_after
 from observer.health.frame import Frame, Span
 from observer.health.history import History
 from observer.health.rule import Rule, and_others
-from observer.health.state import Episode, Mask, Noted, State, Streak
+from observer.health.state import Episode, Noted, State, Streak
 from observer.record.data import Alert
+from observer.summary import Mask
 
 
 def backward_origin(frame: Frame, broken: Mask) -> tuple[int | None, str]:

@@ -11,7 +11,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, damage_soon_after
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import Episode, Mask, Streak
+from observer.health.state import Episode, Streak
+from observer.summary import Mask
 
 
 def _explains(cause: Finding, effect: Finding, window: int) -> bool:

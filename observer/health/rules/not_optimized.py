@@ -12,7 +12,8 @@ from observer.health.frame import Frame, Span
 from observer.health.history import Trends
 from observer.health.layout import Layout
 from observer.health.rule import Rule, and_others, highest
-from observer.health.state import First, Mask, Streak
+from observer.health.state import First, Streak
+from observer.summary import Mask
 
 
 def _candidates(layout: Layout, trends: Trends) -> Mask:

@@ -10,7 +10,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, early_symptom
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask
+from observer.health.state import First
+from observer.summary import Mask
 
 LEAST_NORM = 30.0
 

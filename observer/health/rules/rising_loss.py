@@ -11,7 +11,8 @@ from observer.health.findings import Finding, Kind, any_symptom
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
 from observer.health.rules.zero_loss import NOISE
-from observer.health.state import Episode, First, Mask, Noted
+from observer.health.state import Episode, First, Noted
+from observer.summary import Mask
 
 # A GAN's loss or a value loss may climb tenfold in a healthy run, and a classifier's cross-entropy may not.
 RISE, RISE_OF_CROSS_ENTROPY = 100.0, 5.0

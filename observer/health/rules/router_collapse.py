@@ -15,7 +15,7 @@ from observer.health.findings import Finding, Kind, starvation_of_its_blocks
 from observer.health.frame import Frame, Span
 from observer.health.modules import ByModule, by_module
 from observer.health.rule import Rule, and_more
-from observer.health.state import Mask
+from observer.summary import Mask
 
 KEY = ("routing", "idle")
 # An expert is starved under this share of an even load; or, where loads are not known, of the mean gradient norm.

@@ -11,8 +11,8 @@ from observer.health.findings import Finding, Kind, later_damage
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule, highest, times
 from observer.health.spikes import STANDS_OUT, rose_alike
-from observer.health.state import Episode, First, Latest, Mask, Streak, Window
-from observer.summary import Floats
+from observer.health.state import Episode, First, Latest, Streak, Window
+from observer.summary import Floats, Mask
 
 
 class Travel(Streak):

@@ -9,7 +9,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, any_starvation
 from observer.health.frame import Frame, Span
 from observer.health.rule import EvidenceRule, times
-from observer.health.state import Mask, Streak
+from observer.health.state import Streak
+from observer.summary import Mask
 
 SPENT = 1e-4  # of the peak rate
 ADVICE = "If the schedule counts epochs, step it once an epoch; otherwise give it the run's number of steps."

@@ -10,7 +10,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, gradients_behind_zeros, starvation_of_its_blocks
 from observer.health.frame import Frame, Span, reached
 from observer.health.rule import Rule, and_others, highest, unless_all
-from observer.health.state import First, Mask, Streak, Tally
+from observer.health.state import First, Streak, Tally
+from observer.summary import Mask
 
 
 def _explains(cause: Finding, effect: Finding, window: int) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from observer.health.findings import Finding, Kind, any_symptom
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask, Noted, Streak
+from observer.health.state import First, Noted, Streak
+from observer.summary import Mask
 
 GROWTH = 3.0
 STEPS = 8  # in a row; weights of either sign, as advantages are, make a loss negative now and then

@@ -9,7 +9,8 @@ import numpy as np
 from observer.health.findings import Finding, Kind, any_starvation
 from observer.health.frame import Frame, Span
 from observer.health.rule import Rule
-from observer.health.state import First, Mask, Noted, Streak
+from observer.health.state import First, Noted, Streak
+from observer.summary import Mask
 
 RARE = 5  # a dry spell counts once it is this many times as long as any before it
 NOISE = 1e-6  # a policy-gradient loss may be no more than rounding around zero

@@ -11,7 +11,7 @@ from torch import nn
 from observer.errors import ErrorPolicy
 from observer.measure.eager import eager
 from observer.measure.meter import Meter, Tensors, as_tensors
-from observer.measure.quantised.meter import ShardedQuantisedMeter
+from observer.measure.quantised_meter import ShardedQuantisedMeter
 from observer.measure.shard_group import ShardGroup
 from observer.measure.sharded import ShardedMeter, Sharding
 from observer.measure.transfer import Transfer

@@ -18,7 +18,7 @@ def _decode(address: int, length: int, kind: int, values: NDArray[np.float32]) -
     size = item_size(kind)
     whole = length // WIDTH * WIDTH
     for at in range(0, whole, WIDTH):
-        lanes.store(np.int64(values.ctypes.data) + 4 * at, lanes.load(address + at * size, kind))  # type: ignore[arg-type]
+        lanes.store(np.int64(values.ctypes.data) + 4 * at, lanes.load(address + at * size, kind))
     for at in range(whole, length):
         values[at] = lanes.load_one(address + at * size, kind)
 
