@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from observer.report.comparison import compare as compare
     from observer.report.sweep import sweep as sweep
     from observer.runs.diagnosis import diagnose as diagnose
+    from observer.runs.errors import RunError as RunError
     from observer.runs.run import Run as Run
-    from observer.runs.run import RunError as RunError
     from observer.runs.sources import load as load
     from observer.summary import Summary as Summary
     from observer.trackers.protocol import Sink as Sink
@@ -52,7 +52,7 @@ _HOMES = {
     "ObserverWarning": "errors",
     "ParameterNorm": "probes",
     "Run": "runs.run",
-    "RunError": "runs.run",
+    "RunError": "runs.errors",
     "Sink": "trackers.protocol",
     "Summary": "summary",
     "TensorBoardSink": "trackers.tensorboard",

@@ -13,7 +13,7 @@ import torch
 
 from observer.checkpoints.files import Checkpoint, Reader
 from observer.checkpoints.names import pair_names, unwrapped
-from observer.runs.run import RunError
+from observer.runs.errors import RunError
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # These ways to start an adapter also change the base weights, which the adapter's file does not record.

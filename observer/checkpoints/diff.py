@@ -15,8 +15,8 @@ from observer.checkpoints.names import pair_names
 from observer.checkpoints.quantised import dequantised
 from observer.checkpoints.tensors import TensorChange, compare_tensors, real_values
 from observer.model.sharding import summarize
+from observer.runs.errors import RunError
 from observer.runs.files import reading
-from observer.runs.run import RunError
 from observer.runs.wording import listed, natural
 from observer.summary import Summary
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from observer.runs.errors import RunError
 from observer.runs.files import read_json
-from observer.runs.run import RunError
 from observer.runs.wording import listed
 
 MAPPED_BYTES = 64 << 20  # pages of a mapped file stay in memory, so it is mapped anew after this many were read

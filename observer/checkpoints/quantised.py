@@ -11,7 +11,7 @@ import torch
 
 from observer.checkpoints.files import Checkpoint, Reader
 from observer.measure.quantised import bitsandbytes
-from observer.runs.run import RunError
+from observer.runs.errors import RunError
 
 _FOUR_BIT = re.compile(r"(.+)\.(quant_state\.bitsandbytes__\w+)")
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")

@@ -86,6 +86,7 @@ def _print_ranking(
 @terminal.top_option(20)
 @terminal.report_option
 @terminal.wandb_options
+@terminal.steps_option
 @terminal.key_option
 @terminal.json_option
 def compare(
@@ -100,6 +101,7 @@ def compare(
     to_wandb: bool,
     project: str | None,
     entity: str | None,
+    stretch: str | None,
     keys: dict[str, str],
     as_json: bool,
 ) -> None:
@@ -113,7 +115,7 @@ def compare(
     from observer.runs.overview import key_facts
 
     terminal.check_wandb_options(to_wandb, project, entity)
-    comparison = RunComparison([terminal.read(source, keys) for source in (baseline, *others)])
+    comparison = RunComparison([terminal.read(source, keys, stretch) for source in (baseline, *others)])
     signal = signal or terminal.default_signal(comparison.signals or comparison.shared_signals)
     # Only the change can also be had from norms. Whatever the runs lack is refused below, with what they do have.
     has_histograms = signal in comparison.signals or by != "change"

@@ -44,17 +44,20 @@ def _notes(run: Run, findings: list[Alert]) -> list[str]:
         notes.append("While it ran, it raised alerts that these checks do not. `observer show` lists them.")
     if not run.blocks:
         notes.append("Only some checks apply, and less exactly, because this run did not call observer.step(loss).")
+    if run.stretch and run.stretch.start:
+        notes.append("The checks know nothing of the steps before this stretch, and those of a run's start are off.")
     if not run.finished:
         notes.append("The run is still running, or was not closed.")
     return notes
 
 
-def _diagnose_one(source: Source, keys: dict[str, str], *, as_json: bool) -> dict[str, Any]:
+def _diagnose_one(source: Source, keys: dict[str, str], stretch: str | None, *, as_json: bool) -> dict[str, Any]:
     """One run's result for --json. Without that option, it is also printed."""
     from observer.runs import diagnosis
-    from observer.runs.run import RunError, why_empty
+    from observer.runs.errors import RunError
+    from observer.runs.run import why_empty
 
-    run = terminal.read(source, keys)
+    run = terminal.read(source, keys, stretch)
     with terminal.busy(f"Diagnosing {run.name}"):
         findings = diagnosis.diagnose(run)
     if not run.signals and not findings:  # "nothing found" would pass for a clean bill of health
@@ -74,22 +77,25 @@ def _diagnose_one(source: Source, keys: dict[str, str], *, as_json: bool) -> dic
 
 @click.command(short_help="Find what went wrong in runs, and in which layer.")
 @click.argument("sources", metavar="RUN...", nargs=-1, required=True)
+@terminal.steps_option
 @terminal.key_option
 @terminal.json_option
 @click.pass_context
-def diagnose(context: click.Context, sources: tuple[str, ...], keys: dict[str, str], as_json: bool) -> None:
+def diagnose(
+    context: click.Context, sources: tuple[str, ...], stretch: str | None, keys: dict[str, str], as_json: bool
+) -> None:
     """List what went wrong in each RUN, the likeliest cause first.
 
     A RUN may also be a folder of runs, or a W&B project as entity/project. The exit code is 1 if a run has an error
     or a warning, else 2 if a run could not be read, and else 0. Notes alone give 0.
     """
     from observer.runs.collection import expand
-    from observer.runs.run import RunError
+    from observer.runs.errors import RunError
 
     runs, results = [source for listing in expand(sources) for source in listing], []
     for source in runs:
         try:
-            results.append(_diagnose_one(source, keys, as_json=as_json))
+            results.append(_diagnose_one(source, keys, stretch, as_json=as_json))
         except RunError as error:
             if len(runs) == 1:
                 raise

@@ -47,6 +47,7 @@ def _counted(batches: Iterable[Any], total: int, progress: Callable[[int, int], 
 @click.option("--signal", multiple=True, help="Only this signal. Can be repeated.")
 @click.option("--statistic", multiple=True, help="Only this statistic. Can be repeated.")
 @click.option("--group", multiple=True, help="Only this group. Can be repeated.")
+@terminal.steps_option
 @terminal.key_option
 @terminal.json_option
 def export(
@@ -54,6 +55,7 @@ def export(
     output: Path | None,
     file_format: str | None,
     histograms: bool,
+    stretch: str | None,
     keys: dict[str, str],
     as_json: bool,
     **wanted: tuple[str, ...],
@@ -72,10 +74,10 @@ def export(
         raise ValueError("Histograms have no statistics. Leave out --statistic or --histograms.")
     output = terminal.check_output(output, () if file_format else [f".{ending}" for ending in FORMATS])
     file_format = file_format or (output.suffix[1:].lower() if output else "csv")
-    run = terminal.read(source, keys)
+    run = terminal.read(source, keys, stretch)
     _check_names(run, wanted, histograms=histograms)
     signals = list(dict.fromkeys(wanted["signal"] or run.signals))
-    batches = select(histogram_batches(run, signals) if histograms else run.batches(), wanted)
+    batches = select(histogram_batches(run, signals), wanted) if histograms else run.batches(**wanted)
     if output is None:
         rows = write_table(batches, sys.stdout.buffer, file_format, histograms=histograms)
         sys.stdout.buffer.flush()

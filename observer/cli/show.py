@@ -36,7 +36,7 @@ def _signal_columns(run: Run, signal: str, step: int | None) -> list[Column]:
 
 
 def _as_json(run: Run, columns: list[Column], report: Path | None) -> dict[str, Any]:
-    last = {name: next(reversed(run.scalar(name).items())) for name in run.scalars}
+    last = run.last_scalars()
     return {
         "name": run.name,
         "source": run.source,
@@ -60,6 +60,8 @@ def _as_json(run: Run, columns: list[Column], report: Path | None) -> dict[str, 
 
 
 def _print(run: Run, columns: list[Column], top: int) -> None:
+    from observer.health import kind_of
+    from observer.health.recurrences import fold_recurrences
     from observer.runs.overview import facts
 
     say(run.name, "bold")
@@ -80,7 +82,7 @@ def _print(run: Run, columns: list[Column], top: int) -> None:
             say("~ marks an estimate.", "dim")
     if run.alerts:
         say()
-    for alert in run.alerts:
+    for alert in fold_recurrences((alert, kind_of(alert.kind).per_batch) for alert in run.alerts):
         say(f"Alert ({alert.severity}) at {alert}", terminal.SEVERITY_STYLES[alert.severity])
     terminal.print_notes(run.problems)
 
@@ -92,6 +94,7 @@ def _print(run: Run, columns: list[Column], top: int) -> None:
 @terminal.top_option(50)
 @terminal.report_option
 @click.option("-f", "--follow", is_flag=True, help="Keep showing a running run, until it ends or you press Ctrl-C.")
+@terminal.steps_option
 @terminal.key_option
 @terminal.json_option
 def show(
@@ -101,6 +104,7 @@ def show(
     top: int,
     output: Path | None,
     follow: bool,
+    stretch: str | None,
     keys: dict[str, str],
     as_json: bool,
 ) -> None:
@@ -108,7 +112,9 @@ def show(
     from observer.runs.following import follow_run
     from observer.runs.overview import main_columns
 
-    for count, run in enumerate(follow_run(source, keys) if follow else [terminal.read(source, keys)]):
+    for count, run in enumerate(
+        follow_run(source, keys, stretch) if follow else [terminal.read(source, keys, stretch)]
+    ):
         is_waiting = follow and not run.finished and not run.signals  # for its first step
         columns = main_columns(run, step) if signal is None or is_waiting else _signal_columns(run, signal, step)
         report = None

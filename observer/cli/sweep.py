@@ -89,6 +89,7 @@ def _print_effects(result: Sweep, effects: list[Effect], slopes: dict[str, float
 @terminal.top_option(20)
 @terminal.report_option
 @terminal.wandb_options
+@terminal.steps_option
 @terminal.key_option
 @terminal.json_option
 def sweep(
@@ -101,6 +102,7 @@ def sweep(
     to_wandb: bool,
     project: str | None,
     entity: str | None,
+    stretch: str | None,
     keys: dict[str, str],
     as_json: bool,
 ) -> None:
@@ -110,7 +112,7 @@ def sweep(
     are its replicates. With --by width, the slopes of the activations are muP's coordinate check.
     """
     terminal.check_wandb_options(to_wandb, project, entity)
-    result = terminal.read_sweep(sources, by, keys)
+    result = terminal.read_sweep(sources, by, keys, stretch)
     has_layers, signal = bool(signal or result.signals), signal or result.default_signal
     effects = result.effects(signal, step) if has_layers else []
     slopes = result.slopes(signal, step) if has_layers and result.is_numeric else {}

@@ -51,6 +51,12 @@ key_option = click.option(
     help="What a history's keys hold, as in 'W/{group}=weight' or 'objective=loss'. Can be repeated.",
 )
 
+steps_option = click.option(
+    "--steps",
+    "stretch",
+    metavar="A:B",
+    help="Read only the steps from A up to, and not including, B. Either may be left out.",
+)
 
 report_option = click.option(
     "-o",
@@ -211,20 +217,20 @@ def busy(what: str) -> Iterator[None]:
         yield
 
 
-def read(source: Source, keys: dict[str, str] | None = None) -> Run:
+def read(source: Source, keys: dict[str, str] | None = None, steps: str | None = None) -> Run:
     """Load a run, showing progress."""
     from observer.runs.sources import read_source
 
     with working(f"Reading {source}") as progress:
-        return read_source(source, progress, keys)
+        return read_source(source, progress, keys, steps)
 
 
-def read_sweep(sources: Iterable[Source], by: str | None, keys: dict[str, str]) -> Sweep:
+def read_sweep(sources: Iterable[Source], by: str | None, keys: dict[str, str], steps: str | None = None) -> Sweep:
     with working("Reading the runs") as progress:
         from observer.report.sweep import Sweep
         from observer.runs.digest import read_digests
 
-        return Sweep(by, *read_digests(sources, keys, progress, WORKERS))
+        return Sweep(by, *read_digests(sources, keys, progress, WORKERS, steps))
 
 
 def default_signal(choices: Collection[str]) -> str:

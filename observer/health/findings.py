@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from observer.health.recurrences import FEWEST, as_one, fold_recurrences, likeness
 from observer.record.data import Alert
+
+RECENT = 8  # Of causes that are alike, a new finding is held against the first and this many of the latest.
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class Finding:
     @property
     def order(self) -> tuple[int, bool, int, int]:
         return self.since, self.indirect, self.rank, self.alert.step
+
+    @property
+    def likeness(self) -> Hashable:
+        return likeness(self.alert, per_batch=self.kind.per_batch)
 
 
 def later_damage(cause: Finding, effect: Finding, window: int) -> bool:
@@ -83,24 +91,59 @@ def _urgency(family: list[Finding]) -> int:
     return 2 if all(member.alert.severity == "note" for member in family) else 1
 
 
-def explain(findings: Iterable[Finding], window: int) -> list[Alert]:
-    """The causes, each with its consequences: those that wrecked the run first, notes last, and else by their start."""
+def _families(findings: Iterable[Finding], window: int) -> list[list[Finding]]:
+    """Each cause, followed by the findings that it explains."""
 
     def explains(cause: Finding, effect: Finding) -> bool:
         is_lesser = cause.alert.severity == "note" != effect.alert.severity  # a note must not hide a warning
         return not is_lesser and cause.kind.explains(cause, effect, window)
 
-    families: list[list[Finding]] = []  # each begins with its cause
-    for finding in sorted(findings, key=lambda finding: finding.order):
-        home = next((family for family in families if any(explains(member, finding) for member in family)), None)
+    # Families are numbered as they begin. Setting old repeats aside keeps a month's spikes from taking quadratic time.
+    families: dict[int, list[Finding]] = {}
+    set_aside: list[list[Finding]] = []
+    repeats: dict[Hashable, deque[int]] = defaultdict(deque)
+    for number, finding in enumerate(sorted(findings, key=lambda finding: finding.order)):
+        homes = (family for family in families.values() if any(explains(member, finding) for member in family))
+        home = next(homes, None)
         if home is not None:
             home.append(finding)
             continue
         # A cause may come to light after its effects.
-        effects = [member for family in families if explains(finding, family[0]) for member in family]
-        families = [*(family for family in families if not explains(finding, family[0])), [finding, *effects]]
+        explained = [other for other, family in families.items() if explains(finding, family[0])]
+        families[number] = [finding, *(member for other in explained for member in families.pop(other))]
+        alike = repeats[finding.likeness]
+        alike.append(number)
+        if len(alike) > 1 + RECENT:
+            if alike[1] in families:
+                set_aside.append(families.pop(alike[1]))
+            del alike[1]
+    return [*families.values(), *set_aside]
+
+
+def _joined(families: list[list[Finding]]) -> list[list[Finding]]:
+    """Families whose cause recurs become one. A recurrence that wrecked the run stays apart from the harmless ones."""
+    alike = defaultdict(list)
+    for family in sorted(families, key=lambda family: family[0].order):
+        alike[family[0].likeness, _urgency(family)].append(family)
+    joined = []
+    for each in alike.values():
+        recurs = len({family[0].alert.step for family in each}) >= FEWEST
+        joined += [[member for family in each for member in family]] if recurs else each
+    return joined
+
+
+def _as_alert(family: list[Finding]) -> Alert:
+    own = family[0].likeness
+    cause, *few_repeats = as_one([member.alert for member in family if member.likeness == own])
+    effects = fold_recurrences((member.alert, member.kind.per_batch) for member in family if member.likeness != own)
+    return replace(cause, consequences=tuple(sorted([*few_repeats, *effects], key=lambda alert: alert.step)))
+
+
+def explain(findings: Iterable[Finding], window: int) -> list[Alert]:
+    """The causes, each with its consequences: those that wrecked the run first, notes last, and else by their start.
+
+    A finding that recurs is given once, at its first step, and its message says how often it came.
+    """
+    families = _joined(_families(findings, window))
     families.sort(key=lambda family: (_urgency(family), family[0].order))
-    return [
-        replace(cause.alert, consequences=tuple(sorted((member.alert for member in rest), key=lambda a: a.step)))
-        for cause, *rest in families
-    ]
+    return list(map(_as_alert, families))

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from observer.record import storage
+from observer.record import figure_batches, storage
 from observer.record.data import SCALAR, Block, Figures, StepRecord
+from observer.record.sheets import Sheets
 
 BATCH_VALUES = 1 << 17  # figures that are encoded together, at most
 BATCH_BYTES = 4 << 20  # that are worth a write of their own
@@ -22,6 +23,7 @@ class Entry:
     type: str
     data: bytes
     steps: tuple[int, int] | None = None  # the first and last of which it has figures or summaries
+    listings: tuple[bytes, ...] = ()  # the entries with its lists of names, which its segment must hold too
 
 
 class Backlog:
@@ -29,7 +31,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque()
-        self._rows: list[storage.FigureRow] = []  # not yet encoded
+        self._sheets = Sheets()  # not yet encoded
         self._expected: dict[str, list[int]] = defaultdict(list)
         self._latest: dict[str, int] = {}  # the last step of each source among the rows
         self._blocks: tuple[Block, ...] = ()
@@ -53,10 +55,11 @@ class Backlog:
             self._blocks = record.blocks
         if record.scalars or source != "recorder":  # A reader knows the recorder's steps by their scalars.
             self._latest[source] = record.step
-        for (signal, statistic), figures in (record.figures | {(SCALAR, ""): Figures.of(record.scalars)}).items():
-            if figures.groups:
-                self._rows.append((record.step, signal, statistic, figures))
-                self._values += len(figures.groups) + 32
+        everything = record.figures | {(SCALAR, ""): Figures.of(record.scalars)}
+        figures = {key: row for key, row in everything.items() if row.groups}
+        if figures:
+            self._sheets.add(record.step, figures)
+            self._values += sum(len(row.groups) + 32 for row in figures.values())
         for signal, summaries in record.summaries.items():
             if summaries:
                 batch = storage.encode_summaries(record.step, signal, summaries)
@@ -101,19 +104,18 @@ class Backlog:
         self._add(_lost([first, last]))
 
     def _encode_rows(self) -> None:
-        rows = self._rows
+        sheets = self._sheets.take()
         expected = self._expected
-        self._rows = []
         self._expected = defaultdict(list)
         self._latest = {}
         self._values = 0
         if expected:
             self._add_line("expected", steps=expected)
-        if rows:  # They come last, since a step that has its figures counts as whole.
-            first = min(row[0] for row in rows)
-            last = max(row[0] for row in rows)
-            data = storage.batch_entry("figures", storage.encode_figures(rows), first=first, last=last)
-            self._add(Entry("figures", data, (first, last)))
+        if sheets:  # They come last, since a step that has its figures counts as whole.
+            first = min(sheet.steps[0] for sheet in sheets)
+            last = max(sheet.steps[-1] for sheet in sheets)
+            data, listings = figure_batches.encode(sheets, first, last)
+            self._add(Entry("figures", data, (first, last), tuple(listings)))
 
     def _add_line(self, entry_type: str, **fields: Any) -> None:
         self._add(Entry(entry_type, storage.journal_line({"type": entry_type, **fields})))

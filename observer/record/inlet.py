@@ -112,12 +112,15 @@ class Inlet:
         self._step = record.step
         self._add(Keeper.add_call, record)
 
-    def add_user_row(self, numbers: Mapping[str, float]) -> None:
-        """Add numbers that the user logged to the host. This never warns or raises, since it runs within their call."""
+    def add_user_row(self, numbers: Mapping[str, float], step: int | None = None) -> None:
+        """Add numbers that the user logged to the host. This never warns or raises, since it runs within their call.
+
+        `step` is the step that they belong to, if the caller knows it. Otherwise it is the latest that came here.
+        """
         if self._is_forked():  # A DataLoader's worker has no steps.
             return
         if self._has_room():
-            self._submit(Keeper.add_user_row, dict(numbers), self._find_host(), size=100 * len(numbers))
+            self._submit(Keeper.add_user_row, dict(numbers), self._find_host(), step, size=100 * len(numbers))
         elif self._step is not None:
             self._drop(self._step)
 

@@ -84,12 +84,16 @@ class Keeper:
         self.record = replace(self.record, last_call=record.step)
         self._add(record, "calls")
 
-    def add_user_row(self, numbers: Mapping[str, float], host: Host | None) -> None:
-        """File the user's row under our latest step.
+    def add_user_row(self, numbers: Mapping[str, float], host: Host | None, step: int | None = None) -> None:
+        """File the user's row under `step`, or else under our latest step.
 
         A key that was first logged before our first step is logged ahead of each step, so it goes under the next.
         """
-        if self._step is None or host != self.site.host:
+        is_ours = host == self.site.host
+        if step is not None and is_ours and self._step is not None:
+            if self.is_open or not self._is_ended:
+                self._add_logged(step, numbers)
+        elif self._step is None or not is_ours:
             self._early_keys.update(numbers)
             self._early_row.update(numbers)
         elif self.is_open or not self._is_ended:

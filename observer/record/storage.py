@@ -3,6 +3,7 @@
 A record is a directory of segments. Each is a journal: lines of JSON with checksums, where the line of a batch of
 figures or summaries is followed by the batch itself. So a reader never parses damaged bytes, goes on after them, and
 leaves sketches unread until they are wanted. Format 1 kept the batches in two files beside the journal.
+Formats 1 and 2 have figures as Arrow batches, and `figure_batches.py` has those of format 3.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from observer.record.data import Alert, Block, Figures
 from observer.summary import Summary, columns
 
 FORMAT = "torch-observer"
-VERSION = 2
+VERSION = 3
 LOGGED = "logged"  # the statistic under which the numbers of the user's own `wandb.log` are stored
 MAX_LINE_BYTES = 32 << 20
 MAX_NESTING = 64
@@ -36,7 +36,7 @@ _FIELDS = {name: pa.int64() for name in ("count", "zeros", "nans", "infs")} | {
     name: pa.float64() for name in ("min", "max", "mean", "spread")
 }
 SCHEMAS = {
-    "figures": pa.schema(
+    "figures": pa.schema(  # of formats 1 and 2
         {
             "step": pa.int64(),
             "signal": pa.string(),
@@ -77,7 +77,7 @@ def segment_order(segment: Path) -> tuple[str, int]:
 
 
 def record_files(directory: Path) -> list[Path]:
-    """The files of a record, in either format."""
+    """The files of a record, in any format."""
     paths = directory.iterdir() if directory.is_dir() else ()
     return [path for path in paths if FILE_NAME.fullmatch(path.name) and path.is_file()]
 
@@ -141,14 +141,18 @@ def header_of(segment: Path) -> dict[str, Any]:
     return {}
 
 
+def entry_with(entry_type: str, data: bytes, **fields: Any) -> bytes:
+    """A line, and then the bytes that it describes."""
+    return journal_line({"type": entry_type, "length": len(data), "crc": zlib.crc32(data), **fields}) + data + b"\n"
+
+
 def batch_entry(stream: str, batch: Any, **fields: Any) -> bytes:
     """A batch's line, and then the batch as a compressed Arrow IPC message."""
     options, buffer = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False), pa.BufferOutputStream()
     with pa.ipc.new_stream(buffer, SCHEMAS[stream], options=options) as writer:
         writer.write_batch(batch)
     _, message = pa.ipc.MessageReader.open_stream(buffer.getvalue())  # the schema comes first, and is known
-    data: bytes = message.serialize().to_pybytes()
-    return journal_line({"type": stream, "length": len(data), "crc": zlib.crc32(data), **fields}) + data + b"\n"
+    return entry_with(stream, message.serialize().to_pybytes(), **fields)
 
 
 def _known(kind: type[Alert | Block], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,20 +171,6 @@ def decode_alert(fields: Mapping[str, Any]) -> Alert:
     return replace(alert, consequences=tuple(map(decode_alert, fields.get("consequences", ()))))
 
 
-_listed = lru_cache(maxsize=8)(json.dumps)  # every single call writes the same groups
-
-
-def encode_figures(rows: Sequence[FigureRow]) -> Any:
-    """One batch of figures. Rows of one series are put together, which compresses best."""
-    steps, signals, statistics, figures = zip(*sorted(rows, key=lambda row: row[1:3]), strict=True)
-    groups = [
-        None if index and row.groups == figures[index - 1].groups else _listed(row.groups)
-        for index, row in enumerate(figures)
-    ]
-    values, estimated = [row.values for row in figures], [row.estimated for row in figures]
-    return pa.record_batch([steps, signals, statistics, groups, values, estimated], SCHEMAS["figures"])
-
-
 def _split(column: Any) -> list[Any]:
     """The rows of an Arrow list array, as NumPy arrays."""
     flat, offsets = column.values.to_numpy(zero_copy_only=False), column.offsets.to_pylist()
@@ -188,7 +178,7 @@ def _split(column: Any) -> list[Any]:
 
 
 def decode_figures(batch: Any, names: dict[str, tuple[str, ...]]) -> Iterator[FigureRow]:
-    """A batch's rows. `names` remembers group lists, so that equal ones are one object."""
+    """The rows of a batch of format 1 or 2. `names` remembers group lists, so that equal ones are one object."""
     plain = (batch[name].to_pylist() for name in ("step", "signal", "statistic", "groups"))
     groups: tuple[str, ...] = ()
     for step, signal, statistic, text, values, estimated in zip(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -16,6 +17,7 @@ from observer.record.backlog import Backlog
 from observer.record.data import StepRecord
 
 MAX_SEGMENT_BYTES = 1 << 30
+LISTING_COPIES = 2  # of a list of names in a segment, so that damage to one costs no figures
 _STANDING = ("blocks", "config", "dataset", "batches")  # entries that hold until the next of their type
 
 
@@ -78,6 +80,7 @@ class RecordWriter:
         self._last_segment: Path | None = None
         self._last_size = 0
         self._standing: dict[str, bytes] = {}  # as last written
+        self._listed: Counter[int] = Counter()  # the copies of each list of names in the open segment, by hash
         self._parts = 0
         self._size = 0
         self._opened_at = 0.0
@@ -97,20 +100,35 @@ class RecordWriter:
         entries = self.backlog.entries
         if not entries and self.has_written:
             return
-        parts = [entry.data for entry in entries]
         if self._segment is not None:
+            parts, listed = self._with_listings(self._listed)
             try:
                 self._append(self._segment, parts)
             except FileNotFoundError:
                 self.close_segment()
         if self._segment is None:
+            parts, listed = self._with_listings(Counter())
             self._open_segment(parts)
+            self._listed.clear()
+        self._listed.update(listed)
         for entry in entries:
             if entry.type in _STANDING:
                 self._standing[entry.type] = entry.data
             elif entry.type == "rewind":
                 self._standing.pop("blocks", None)
         entries.clear()
+
+    def _with_listings(self, written: Counter[int]) -> tuple[list[bytes], Counter[int]]:
+        """The backlog's bytes, with the lists of names that a segment still needs; and which lists those are."""
+        parts = []
+        added: Counter[int] = Counter()
+        for entry in self.backlog.entries:
+            for listing in entry.listings:
+                if written[hash(listing)] + added[hash(listing)] < LISTING_COPIES:
+                    parts.append(listing)
+                    added[hash(listing)] += 1
+            parts.append(entry.data)
+        return parts, added
 
     def _append(self, path: Path, parts: list[bytes]) -> None:
         try:

@@ -128,7 +128,7 @@ def _recorder_sections(
         return any(name == metric.statistic or (prefix and name.startswith(prefix)) for name in run.scalars)
 
     def has_total(metric: Metric) -> bool:
-        return run is None or TOTAL in run.table(metric.signal, metric.statistic).groups
+        return run is None or TOTAL in run.groups_of(metric.signal, metric.statistic)
 
     charted = [metric for metric in built_in_metrics() if metric.chart and is_there(metric)]
     if run is not None:  # a user's own signals are declared only while they are recorded
@@ -150,7 +150,7 @@ def _recorder_sections(
     if run is None or len(run.blocks) > most_groups(enabled_metrics(run.signals)):
         return
     for metric in series:
-        layers = _in_order(run.table(metric.signal, metric.statistic).groups, order)
+        layers = _in_order(run.groups_of(metric.signal, metric.statistic), order)
         yield f"{metric.chart} by layer", [panel(metric, group, run.label(group)) for group in layers]
 
 

@@ -16,7 +16,7 @@ from observer.report.thinning import choose_steps, largest_rises
 from observer.runs import distances
 from observer.runs.change import change_of_value, change_score
 from observer.runs.comparison import main_statistic
-from observer.runs.run import Table
+from observer.runs.series import Table
 from observer.runs.steps import nearest, reach
 from observer.summary import Floats, Summary
 
@@ -37,8 +37,9 @@ def _stops(selection: Selection, signal: str, most: int, key_steps: Iterable[int
     wanted = [opening, *(steps[at] for place in places for at in (place, place - 1) if 0 <= at < len(steps))]
     rises: dict[int, float] = {}
     for run in range(len(lists) if len(steps) > most else 0):
-        if table := selection.table(run, signal, "rms"):
-            rises |= {step: max(size, rises.get(step, 0.0)) for step, size in largest_rises(table).items()}
+        if selection.has(run, signal, "rms"):
+            own = largest_rises(selection.runs[run].tables(signal, "rms"))
+            rises |= {step: max(size, rises.get(step, 0.0)) for step, size in own.items()}
     return choose_steps(steps, most, wanted, rises), len(steps)
 
 
@@ -112,8 +113,11 @@ def frames(
                     apart[stop, row, run, :2] = scorer(*pair), distances.ks_bounds(*pair)[0]
                     apart[stop, row, run, 2:] = distances.log_wasserstein(*pair), distances.rms_ratio(*pair)
     for run in range(len(runs)):
-        if not all(sketched) and (table := selection.numbers(run, signal)):
-            _fill_numbers(table, groups, used[run], figures[:, :, run])
+        statistic = None if all(sketched) else selection.numbers(run, signal)
+        if statistic is not None:
+            having = runs[run].steps_of(signal, statistic).tolist()
+            near = sorted({nearest(having, step) for step in used[run] if step is not None})
+            _fill_numbers(runs[run].cells(signal, statistic, near), groups, used[run], figures[:, :, run])
     if not ranked:
         norms = figures[..., FIELDS.index("norm")]
         with np.errstate(all="ignore"):

@@ -51,14 +51,14 @@ def shown_groups(selection: Selection, text: ReportText, most: int) -> list[str]
 
 
 def _curve(run: Run, name: str, points: int) -> dict[str, Any]:
-    steps, values = thin_series(run.scalar(name), points)
+    steps, values = thin_series(*run.curve(name), points)
     return {"name": name, "steps": pack(steps, EXACT), "values": pack(values, 20)}
 
 
 def _run_data(run: Run, facts: RunFacts) -> dict[str, Any]:
     rates = [rate for rate in run.scalars if rate.startswith("lr/")]
     # Parameter groups often share one schedule, and a rate that differs must not be crowded out by them.
-    distinct = list({tuple(run.scalar(rate).values()): rate for rate in reversed(rates)}.values())
+    distinct = list({hash(run.curve(rate)[1].tobytes()): rate for rate in reversed(rates)}.values())
     distinct.sort(key=rates.index)
     return {
         "name": facts.short_name,

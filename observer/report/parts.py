@@ -21,20 +21,21 @@ def _frames(run: Run, signal: str, statistic: str, cells: float, wanted: Sequenc
     """A grid of layers by parts for evenly spaced snapshots, and for those of the first findings."""
     if statistic not in run.signals.get(signal, ()):
         return None
-    table = run.table(signal, statistic)
-    modules, columns = zip(*map(split_part, table.groups), strict=True)
+    steps = run.steps_of(signal, statistic)
+    modules, columns = zip(*map(split_part, run.groups_of(signal, statistic)), strict=True)
     layers = {module: row for row, module in enumerate(dict.fromkeys(modules))}
     shape = len(layers), max(columns) + 1
     most = int(np.clip(cells / np.prod(shape), 1, MOST_STEPS))
-    spaced = np.linspace(len(table.steps) - 1, 0, most).round().astype(int)
-    rows = np.union1d(spaced, np.flatnonzero(np.isin(table.steps, wanted))[:most])
+    spaced = np.linspace(len(steps) - 1, 0, most).round().astype(int)
+    rows = np.union1d(spaced, np.flatnonzero(np.isin(steps, wanted))[:most])
+    table = run.cells(signal, statistic, steps[rows])
     grids = np.full((len(rows), *shape), np.nan)
-    grids[:, [layers[module] for module in modules], columns] = table.values[rows]
+    grids[:, [layers[module] for module in modules], columns] = table.values
     return {
         "layers": list(layers),
         "width": shape[1],
-        "steps": table.steps[rows].tolist(),
-        "sampled": table.estimated[rows].any(1).tolist(),
+        "steps": table.steps.tolist(),
+        "sampled": table.estimated.any(1).tolist(),
         "values": pack(grids.ravel(), 20),
     }
 

@@ -9,9 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from observer.record.data import SCALAR, Alert
+from observer.record.orders import merge_orders
 from observer.runs.comparison import RunComparison, main_statistic
 from observer.runs.diagnosis import diagnose
-from observer.runs.run import Run, RunError, Table, merge_orders, why_empty
+from observer.runs.errors import RunError
+from observer.runs.run import Run, why_empty
 from observer.runs.steps import check_step, common_step, nearest
 from observer.signals import built_in_metrics
 from observer.summary import Summary
@@ -109,20 +111,20 @@ class Selection:
     def summaries(self, run: int, signal: str, step: int) -> Mapping[str, Summary]:
         return self.comparison.summaries(run, signal, step) if self.comparison else self.runs[0].summaries(signal, step)
 
-    def table(self, run: int, signal: str, statistic: str) -> Table | None:
-        source = self.runs[run]
-        return source.table(signal, statistic) if statistic in source.signals.get(signal, ()) else None
+    def has(self, run: int, signal: str, statistic: str) -> bool:
+        return statistic in self.runs[run].signals.get(signal, ())
 
-    def numbers(self, run: int, signal: str) -> Table | None:
+    def numbers(self, run: int, signal: str) -> str | None:
         """What stands in for histograms in a run that has none: the signal's norm, or else its main statistic."""
-        return self.table(run, signal, main_statistic(self.runs, signal) or "norm")
+        statistic = main_statistic(self.runs, signal) or "norm"
+        return statistic if self.has(run, signal, statistic) else None
 
     def steps(self, run: int, signal: str) -> list[int]:
         """The steps at which a run can be shown: its snapshots, or if it has none, those of its numbers."""
         if steps := self.runs[run].summary_steps(signal):
             return steps
-        table = self.numbers(run, signal)
-        return [] if table is None else table.steps.tolist()
+        statistic = self.numbers(run, signal)
+        return [] if statistic is None else self.runs[run].steps_of(signal, statistic).tolist()
 
     def opening(self, signal: str) -> Opening:
         if signal not in self._openings:
@@ -156,8 +158,9 @@ class Selection:
         return opening
 
     def _broken_steps(self, run: int, signal: str) -> set[int]:
-        table = self.table(run, signal, "rms") or self.table(run, signal, "norm")
-        if table is None:
-            return set()
-        mostly = 2 * np.isfinite(table.values).sum(axis=1) < table.present.sum(axis=1)
-        return set(table.steps[mostly].tolist())
+        statistic = next((name for name in ("rms", "norm") if self.has(run, signal, name)), None)
+        broken: set[int] = set()
+        for table in self.runs[run].tables(signal, statistic) if statistic else ():
+            mostly = 2 * np.isfinite(table.values).sum(axis=1) < table.present.sum(axis=1)
+            broken.update(table.steps[mostly].tolist())
+        return broken

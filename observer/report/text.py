@@ -158,8 +158,7 @@ def _facts(index: int, short_name: str, selection: Selection) -> RunFacts:
     facts = ["baseline"] if selection.comparison and not index and name != "baseline" else []
     if len(selection.runs) <= 3:  # more runs share the lines of the header
         facts += [f"steps {run.steps[0]:,}\N{EN DASH}{run.steps[-1]:,}", f"{layers:,} layer{'s' * (layers != 1)}"]
-    if "loss" in run.scalars:
-        facts.append(f"last loss {three_digits(run.scalar('loss').popitem()[1])}")
+    facts += [f"last loss {three_digits(loss)}" for _, loss in run.ends("loss")[1:]]
     flags = {"approximate": run.approximate, "gradients after clipping": run.after_clipping}
     flags |= {badge: run.is_labelled(label) for label, badge in _LABELS.items()}
     flags["unfinished"] = not run.finished
@@ -167,15 +166,16 @@ def _facts(index: int, short_name: str, selection: Selection) -> RunFacts:
 
 
 def _single_run_sentences(run: Run) -> Iterator[Sentence]:
-    if "loss" in run.scalars and len(loss := list(run.scalar("loss").items())) > 1:
-        (start, first), (end, last) = loss[0], loss[-1]
+    ends = run.ends("loss")
+    if ends and ends[0][0] < ends[1][0]:
+        (start, first), (end, last) = ends
         yield Sentence(
             f"The loss went from {three_digits(first)} at step {start} to {three_digits(last)} at step {end}."
         )
     for signal, statistic in (("gradient", "norm"), ("update", "ratio")):
         if statistic not in run.signals.get(signal, ()):
             continue
-        table = run.table(signal, statistic)
+        table = run.cells(signal, statistic, run.steps_of(signal, statistic)[-1:])
         last_row = zip(table.groups, table.values[-1].tolist(), table.estimated[-1].tolist(), strict=True)
         blocks = [(value, group, rough) for group, value, rough in last_row if group != TOTAL and math.isfinite(value)]
         if len(blocks) > 1:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.runs.run import Table
+from observer.runs.series import Table
 from observer.summary import Floats, Ints
 
 
@@ -21,6 +22,9 @@ class Cell(IntEnum):
     ESTIMATED = 2
     NON_FINITE = 3
     SKIPPED = 4  # non-finite, on a step that the gradient scaler skipped
+
+
+_BY_RANK = (Cell.NON_FINITE, Cell.ESTIMATED, Cell.MEASURED, Cell.SKIPPED)  # A cell shows the first that it holds.
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,7 @@ def thin_table(table: Table, groups: Sequence[str], width: int, skipped: Collect
     broken = table.present & ~finite
     excused = np.isin(table.steps, list(skipped))[:, None]
     masks = (broken & ~excused, finite & table.estimated, finite, broken)
-    kinds = (Cell.NON_FINITE, Cell.ESTIMATED, Cell.MEASURED, Cell.SKIPPED)
-    cells = np.select([np.logical_or.reduceat(mask, starts) for mask in masks], kinds, Cell.ABSENT)
+    cells = np.select([np.logical_or.reduceat(mask, starts) for mask in masks], _BY_RANK, Cell.ABSENT)
     kept = np.where(cells == Cell.NON_FINITE, np.nan, np.where(-low > high, low, high))
 
     shape = (len(groups), len(starts))
@@ -64,9 +67,23 @@ def thin_table(table: Table, groups: Sequence[str], width: int, skipped: Collect
     return grid
 
 
-def thin_series(series: Mapping[int, float], points: int) -> tuple[Ints, Floats]:
+def join_grids(grids: Iterable[Grid], width: int) -> Grid:
+    """The grids of a table's portions as one. A column whose steps lie in two portions gets the worse of each cell."""
+    first, last, values, cells = (np.concatenate(arrays, axis=-1) for arrays in zip(*map(_arrays, grids), strict=True))
+    starts = np.unique(first // width, return_index=True)[1]
+    worst = np.select([np.logical_or.reduceat(cells == kind, starts, axis=1) for kind in _BY_RANK], _BY_RANK, 0)
+    high = np.fmax.reduceat(values, starts, axis=1)
+    low = np.fmin.reduceat(values, starts, axis=1)
+    kept = np.where(worst == Cell.NON_FINITE, np.nan, np.where(-low > high, low, high))
+    return Grid(first[starts], np.maximum.reduceat(last, starts), kept, worst.astype(np.uint8))
+
+
+def _arrays(grid: Grid) -> tuple[NDArray[Any], ...]:
+    return grid.first, grid.last, grid.values, grid.cells
+
+
+def thin_series(steps: Ints, values: Floats, points: int) -> tuple[Ints, Floats]:
     """About `points` true points: both ends, and of each span the lowest, the highest and the first non-finite."""
-    steps, values = np.fromiter(series, np.int64), np.fromiter(series.values(), np.float64)
     if len(steps) <= points:
         return steps, values
     keep = {0, len(steps) - 1}
@@ -79,13 +96,19 @@ def thin_series(series: Mapping[int, float], points: int) -> tuple[Ints, Floats]
     return steps[order], values[order]
 
 
-def largest_rises(table: Table) -> dict[int, float]:
+def largest_rises(tables: Iterable[Table]) -> dict[int, float]:
     """For each step, the largest rise of a group since the step before, as a factor; inf where one broke."""
-    now, before = np.abs(table.values[1:]), np.abs(table.values[:-1])
-    with np.errstate(all="ignore"):
-        rises = np.where(np.isfinite(now), now / before, np.where(table.present[1:], np.inf, 0.0))
-    rises[~np.isfinite(before) | (before == 0)] = 0.0
-    return dict(zip(table.steps[1:].tolist(), rises.max(axis=1, initial=0.0).tolist(), strict=True))
+    largest: dict[int, float] = {}
+    previous = None  # the last row of the portion before
+    for table in tables:
+        now = np.abs(table.values)
+        before = np.vstack([np.zeros_like(now[0]) if previous is None else previous, now[:-1]])
+        previous = now[-1]
+        with np.errstate(all="ignore"):
+            rises = np.where(np.isfinite(now), now / before, np.where(table.present, np.inf, 0.0))
+        rises[~np.isfinite(before) | (before == 0)] = 0.0
+        largest.update(zip(table.steps.tolist(), rises.max(axis=1, initial=0.0).tolist(), strict=True))
+    return largest
 
 
 def choose_steps(steps: Sequence[int], most: int, wanted: Iterable[int], rises: Mapping[int, float]) -> list[int]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from observer.record.worker import settle_all
+from observer.runs.errors import RunError
 from observer.runs.files import reading
-from observer.runs.run import RunError
 from observer.runs.sources import Source, find_runs
 from observer.runs.wandb_api import PROJECT, project_runs
 

@@ -13,7 +13,8 @@ from observer.runs import distances
 from observer.runs.change import change_of_value, change_score
 from observer.runs.difference import MEASURES, Difference, ValueChange, rank_key, scored_difference
 from observer.runs.divergence import TOLERANCE, Agreement, Divergence, compare_norms, earliest
-from observer.runs.run import Run, RunError, why_empty
+from observer.runs.errors import RunError
+from observer.runs.run import Run, why_empty
 from observer.runs.steps import check_step, common_step, nearest, reach
 from observer.runs.wording import listed
 from observer.signals import metrics_by_statistic
@@ -163,11 +164,11 @@ class RunComparison:
         if statistic is None or any(signal not in run.signals for run in self.runs):
             shared = listed(self.shared_signals, 12) or "none"
             raise RunError(f"Not all runs have the same figures of {signal!r}. The signals that all have: {shared}.")
-        tables = [run.table(signal, statistic) for run in self.runs]
-        lists = [table.steps.tolist() for table in tables]
+        lists = [run.steps_of(signal, statistic).tolist() for run in self.runs]
         wanted = common_step(lists, step)
         steps = [nearest(run_steps, wanted) for run_steps in lists]
-        baseline, *others = (table.row(at) for table, at in zip(tables, steps, strict=True))
+        rows = (run.cells(signal, statistic, [at]).row(at) for run, at in zip(self.runs, steps, strict=True))
+        baseline, *others = rows
         changes = [
             ValueChange(group, name, statistic, change_of_value(value, row[group]), value, row[group], steps[0], at)
             for name, row, at in zip(self.names[1:], others, steps[1:], strict=True)

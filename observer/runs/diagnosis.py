@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from observer.health import Monitor, Thresholds, explain
 from observer.record.data import Alert
 from observer.runs.run import Run
 from observer.runs.sources import load
+
+# These take the first step that they see for the start of the training.
+OF_THE_START = ("bad_initialization", "flat_loss", "outsized_gradient")
 
 
 def diagnose(run: Run | str | os.PathLike[str], *, thresholds: Thresholds | None = None) -> list[Alert]:
@@ -15,6 +19,9 @@ def diagnose(run: Run | str | os.PathLike[str], *, thresholds: Thresholds | None
 
     The likeliest cause comes first, and the findings that a cause explains are its `consequences`.
     """
+    run = load(run)
     monitor = Monitor(thresholds)
-    findings = monitor.examine(load(run).records())
+    if run.stretch and run.stretch.start:
+        monitor = Monitor(replace(monitor.thresholds, ignore=(*monitor.thresholds.ignore, *OF_THE_START)))
+    findings = monitor.examine(run.records())
     return explain([*findings, *monitor.finish()], monitor.thresholds.window)

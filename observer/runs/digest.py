@@ -19,8 +19,10 @@ from observer.record.data import TOTAL, Alert, log_histogram
 from observer.runs.collection import expand
 from observer.runs.comparison import main_statistic
 from observer.runs.diagnosis import diagnose
-from observer.runs.run import Progress, Run, RunError, why_empty
+from observer.runs.errors import RunError
+from observer.runs.run import Progress, Run, why_empty
 from observer.runs.sources import Keys, Source, history_beside, load
+from observer.runs.stretches import Steps
 from observer.summary import Floats, Ints, Summary
 
 MAX_ROWS = 2048  # steps kept of each signal
@@ -81,10 +83,6 @@ def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{name}", value
 
 
-def _arrays(series: Mapping[int, float]) -> tuple[Ints, Floats]:
-    return np.fromiter(series, np.int64), np.fromiter(series.values(), np.float64)
-
-
 def _largest_spike(values: Floats) -> float:
     """The largest ratio of a value to the median of the window before its own; in the first window, to the first."""
     if not np.isfinite(values).all():
@@ -119,26 +117,36 @@ def _counts(run: Run, signal: str) -> dict[str, float]:
     if "count" not in run.signals[signal]:
         sizes = {name: float(block.size) for name, block in run.blocks.items()} if signal == "weight" else {}
         return sizes and sizes | {TOTAL: sum(sizes.values())}
-    table = run.table(signal, "count")
-    least, most = np.fmin.reduce(table.values), np.fmax.reduce(table.values)
-    return dict(zip(table.groups, most.tolist(), strict=True)) if (least == most).all() else {}
+    groups = run.groups_of(signal, "count")
+    least = np.full(len(groups), np.nan)
+    most = np.full(len(groups), np.nan)
+    for table in run.tables(signal, "count"):
+        least = np.fmin(least, np.fmin.reduce(table.values))
+        most = np.fmax(most, np.fmax.reduce(table.values))
+    return dict(zip(groups, most.tolist(), strict=True)) if (least == most).all() else {}
 
 
 def _sizes(run: Run, signal: str) -> Sizes | None:
     if (statistic := main_statistic([run], signal)) is None:
         return None
-    table, divisors = run.table(signal, statistic), np.ones(1)
+    recorded = statistic
+    divisors = np.ones(1)
     if statistic == "norm":
         # Norms are there for every step, and so give a steadier RMS than the snapshots do.
         counts = _counts(run, signal)
-        if all(counts.get(group) for group in table.groups):
-            statistic, divisors = "rms", np.sqrt([counts[group] for group in table.groups])
+        groups = run.groups_of(signal, statistic)
+        if all(counts.get(group) for group in groups):
+            statistic = "rms"
+            divisors = np.sqrt([counts[group] for group in groups])
         elif "rms" in run.signals[signal]:
-            statistic, table = "rms", run.table(signal, "rms")
-    rows = np.unique(np.linspace(0, len(table.steps) - 1, min(len(table.steps), MAX_ROWS)).round().astype(np.intp))
-    values = np.where(table.present & ~np.isfinite(table.values), np.inf, table.values / divisors)[rows]
+            statistic = "rms"
+            recorded = "rms"
+    steps = run.steps_of(signal, recorded)
+    rows = np.unique(np.linspace(0, len(steps) - 1, min(len(steps), MAX_ROWS)).round().astype(np.intp))
+    table = run.cells(signal, recorded, steps[rows])
+    values = np.where(table.present & ~np.isfinite(table.values), np.inf, table.values / divisors)
     with np.errstate(over="ignore"):
-        return Sizes(statistic, table.steps[rows], table.groups, values.astype(np.float32))
+        return Sizes(statistic, table.steps, table.groups, values.astype(np.float32))
 
 
 def _aspects(summary: Summary) -> tuple[float, float, float]:
@@ -163,15 +171,15 @@ def distributions(run: Run, signal: str, step: int) -> Distributions:
     return Distributions(step, tuple(summaries), aspects, histograms)
 
 
-def _digest(source: Source, keys: Keys) -> RunDigest | RunError:
+def _digest(source: Source, keys: Keys, stretch: Steps) -> RunDigest | RunError:
     try:
-        run = load(source, keys=keys)
+        run = load(source, keys=keys, steps=stretch)
         config = run.config or (history_beside(run) or run).config  # a record of format 1 has none of its own
     except RunError as error:
         return error
     if not run.steps:
         return RunError(f"{run.source} has no steps. {why_empty(run)}")
-    loss = _arrays(run.scalar("loss") if "loss" in run.scalars else {})
+    loss = run.curve("loss") if "loss" in run.scalars else (np.zeros(0, np.int64), np.zeros(0))
     snapshot_steps = {signal: steps for signal in run.signals if (steps := run.summary_steps(signal))}
     last_snapshots = {signal: distributions(run, signal, steps[-1]) for signal, steps in snapshot_steps.items()}
     return RunDigest(
@@ -191,21 +199,21 @@ def _digest(source: Source, keys: Keys) -> RunDigest | RunError:
     )
 
 
-def _digest_all(sources: list[Source], keys: Keys, workers: int) -> Iterator[RunDigest | RunError]:
+def _digest_all(sources: list[Source], keys: Keys, steps: Steps, workers: int) -> Iterator[RunDigest | RunError]:
     workers = min(workers, len(sources) // RUNS_PER_WORKER)
     if workers < 2 or any(isinstance(source, Run) for source in sources):
-        yield from (_digest(source, keys) for source in sources)
+        yield from (_digest(source, keys, steps) for source in sources)
         return
     # The workers leave Ctrl-C to this process, which then drops the runs that have not begun.
     pool = ProcessPoolExecutor(workers, get_context("spawn"), set_handler, (SIGINT, SIG_IGN))
     try:
-        yield from pool.map(partial(_digest, keys=keys), sources)
+        yield from pool.map(partial(_digest, keys=keys, stretch=steps), sources)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def read_digests(
-    sources: Source | Iterable[Source], keys: Keys, progress: Progress, workers: int
+    sources: Source | Iterable[Source], keys: Keys, progress: Progress, workers: int, steps: Steps = None
 ) -> tuple[list[RunDigest], Callable[[RunDigest], Run], list[str]]:
     """The digests, a function that reads a digest's run again, and a note on each run that could not be read.
 
@@ -215,7 +223,7 @@ def read_digests(
     if not runs:
         raise RunError("A sweep needs runs, and got none.")
     digests, source_of, notes = [], {}, list[str]()
-    results = _digest_all([source for source, _ in runs], keys, workers)
+    results = _digest_all([source for source, _ in runs], keys, steps, workers)
     for done, ((source, is_named), result) in enumerate(zip(runs, results, strict=True), 1):
         if isinstance(result, RunDigest):
             digests.append(result)
@@ -225,4 +233,4 @@ def read_digests(
         else:
             notes.append(f"Left out: {result}")
         progress(done, len(runs))
-    return digests, lambda run: load(source_of[id(run)], keys=keys), notes
+    return digests, lambda run: load(source_of[id(run)], keys=keys, steps=steps), notes

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from observer.record.data import TOTAL
-from observer.runs.run import Run, Table
+from observer.runs.run import Run
+from observer.runs.series import windows
 from observer.summary import Floats
 
 TOLERANCE = 1e-3
 SIGNALS = ("weight", "gradient", "update")  # within a step, each is a cause of the next
-CHUNK = 2048  # steps compared at once
 
 
 @dataclass(frozen=True)
@@ -47,39 +47,39 @@ def _relative_gap(a: Floats, b: Floats) -> Floats:
     return np.where(np.isfinite(a) == np.isfinite(b), gap, 2.0)
 
 
-def _shared_blocks(a: Table, b: Table) -> list[str]:
-    others = set(b.groups)
-    shared = [group for group in a.groups if group in others]
+def _shared_blocks(baseline: Run, run: Run, signal: str) -> list[str]:
+    others = set(run.groups_of(signal, "norm"))
+    shared = [group for group in baseline.groups_of(signal, "norm") if group in others]
     return [group for group in shared if group != TOTAL] or shared
 
 
 def _of_signal(baseline: Run, run: Run, name: str, signal: str, tolerance: float) -> Agreement:
     if not all("norm" in side.signals.get(signal, ()) for side in (baseline, run)):
         return Agreement(None, None)
-    a, b = baseline.table(signal, "norm"), run.table(signal, "norm")
-    steps, rows_a, rows_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
+    steps = np.intersect1d(baseline.steps_of(signal, "norm"), run.steps_of(signal, "norm"), assume_unique=True)
     if signal == "gradient":
-        alike = np.equal(*(np.isin(steps, side.flagged_steps("after_clipping")) for side in (baseline, run)))
-        steps, rows_a, rows_b = steps[alike], rows_a[alike], rows_b[alike]
-    groups = _shared_blocks(a, b)
-    columns_a, columns_b = (np.array([table.groups.index(group) for group in groups], np.intp) for table in (a, b))
+        steps = steps[np.equal(*(np.isin(steps, side.flagged_steps("after_clipping")) for side in (baseline, run)))]
+    groups = _shared_blocks(baseline, run, signal)
     both_records = bool(baseline.blocks and run.blocks)  # in a record, an absent gradient means that there was none
     first_step = None
-    for start in range(0, len(steps) if groups else 0, CHUNK):
-        at_a = np.ix_(rows_a[start : start + CHUNK], columns_a)
-        at_b = np.ix_(rows_b[start : start + CHUNK], columns_b)
+    for window in windows(steps, len(groups)) if groups else ():
+        a = baseline.cells(signal, "norm", window, groups)
+        b = run.cells(signal, "norm", window, groups)
         # Two records sample the same places of an update. Any other estimate would differ by its own error.
-        usable = a.estimated[at_a] == b.estimated[at_b] if both_records else ~(a.estimated[at_a] | b.estimated[at_b])
-        usable &= a.present[at_a] & b.present[at_b]
-        gap = np.where(usable, _relative_gap(a.values[at_a], b.values[at_b]), 0.0)
+        usable = a.estimated == b.estimated if both_records else ~(a.estimated | b.estimated)
+        usable &= a.present & b.present
+        gap = np.where(usable, _relative_gap(a.values, b.values), 0.0)
         if both_records and signal == "gradient":
-            gap[a.present[at_a] != b.present[at_b]] = 1.0
-        if first_step is None and (compared := (usable | (gap > 0)).any(axis=1)).any():
-            first_step = int(steps[start + compared.argmax()])
-        if len(beyond := np.flatnonzero(gap.max(axis=1) > tolerance)):
-            cell = beyond[0], gap[beyond[0]].argmax()
-            norms = [float(t.values[at][cell]) if t.present[at][cell] else None for t, at in ((a, at_a), (b, at_b))]
-            return Agreement(first_step, Divergence(int(steps[start + cell[0]]), groups[cell[1]], name, signal, *norms))
+            is_read = a.present.any(axis=1) & b.present.any(axis=1)  # A step with no value at all was damaged.
+            gap[(a.present != b.present) & is_read[:, None]] = 1.0
+        compared = (usable | (gap > 0)).any(axis=1)
+        if first_step is None and compared.any():
+            first_step = int(window[compared.argmax()])
+        beyond = np.flatnonzero(gap.max(axis=1) > tolerance)
+        if len(beyond):
+            cell = (beyond[0], gap[beyond[0]].argmax())
+            norms = [float(table.values[cell]) if table.present[cell] else None for table in (a, b)]
+            return Agreement(first_step, Divergence(int(window[cell[0]]), groups[cell[1]], name, signal, *norms))
     return Agreement(first_step, None)
 
 

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from observer.runs.run import FIGURE_SCHEMA, Run
+from observer.runs.long_form import FIGURE_SCHEMA
+from observer.runs.run import Run
 from observer.summary import Floats, Ints, Summary, bucket_bounds
 
 HISTOGRAM_SCHEMA = pa.schema(

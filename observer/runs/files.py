@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from observer.runs.run import RunError
+from observer.runs.errors import RunError
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from observer.record import storage
-from observer.runs.run import Run, RunError
+from observer.runs.errors import RunError
+from observer.runs.run import Run
 from observer.runs.sources import Keys, load
+from observer.runs.stretches import Steps, as_range
 
 POLL_SECONDS = 0.5
 REMOTE_SECONDS = 30.0
@@ -24,8 +26,14 @@ def _sizes(path: Path) -> list[tuple[str, int]] | None:
         return None
 
 
-def follow_run(source: str | os.PathLike[str], keys: Keys = None) -> Iterator[Run]:
-    """The run as it is now, and again after each change, until it has ended in order."""
+def _within(run: Run, stretch: range | None) -> Run:
+    """A running job may not have reached the stretch yet, which is an error only once it has ended."""
+    return run.within(stretch) if stretch and not run.finished else load(run, steps=stretch)
+
+
+def follow_run(source: str | os.PathLike[str], keys: Keys = None, steps: Steps = None) -> Iterator[Run]:
+    """The run as it is now, and again after each change, until it has ended in order or has passed `steps`."""
+    stretch = as_range(steps)
     run, shown, seconds = load(source, keys=keys), None, 0.0
     sizes: list[tuple[str, int]] | None = None
     path = Path(run.source)
@@ -35,8 +43,8 @@ def follow_run(source: str | os.PathLike[str], keys: Keys = None) -> Iterator[Ru
     while True:
         if (state := (run.steps[-1:], len(run.steps), len(run.alerts), run.finished)) != shown:
             shown = state
-            yield run
-        if run.finished:
+            yield _within(run, stretch)
+        if run.finished or (stretch and run.steps and run.steps[-1] >= stretch.stop):
             return
         time.sleep(max(POLL_SECONDS if is_local else REMOTE_SECONDS, IDLE_FACTOR * seconds))
         earlier_sizes, sizes = sizes, _sizes(path) if is_local else None

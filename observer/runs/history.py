@@ -12,9 +12,10 @@ import numpy as np
 from observer.record.data import SCALAR
 from observer.record.metrics import HISTOGRAM, LATE_CALL_AXIS
 from observer.runs.bins import Bins, parse_bins
+from observer.runs.errors import RunError
 from observer.runs.keys import FRAMEWORK_AXES, GROUP, USER_SCALARS, Meaning, Origin, is_axis, parse_key
 from observer.runs.logged import Logged, assemble, name_groups
-from observer.runs.run import Run, RunError
+from observer.runs.run import Run
 from observer.runs.spellings import KeyPatterns, as_patterns, guess_layer_key, guess_scalar
 from observer.runs.wording import listed, natural
 
@@ -159,7 +160,7 @@ class HistoryReader:
     def to_run(self, name: str, problems: list[str], *, finished: bool) -> Run:
         """The run, with whatever the rows had."""
         logged = self._logged()
-        chosen = name_groups(_unambiguous(_of_best_origin(logged + self._user_scalars(logged)), problems))
+        chosen = name_groups(unambiguous(of_best_origin(logged + self._user_scalars(logged)), problems))
         run = assemble(name, self.source, chosen)
         taken = {entry.key for entry in chosen}
         unread = [key for key in self._meanings if key not in taken]
@@ -191,7 +192,7 @@ def _key_advice(unread: list[str]) -> str:
     )
 
 
-def _of_best_origin(entries: list[Logged]) -> list[Logged]:
+def of_best_origin(entries: list[Logged]) -> list[Logged]:
     """For each scalar or statistic, the keys of one origin only, because each counts steps in its own way."""
 
     def subject(meaning: Meaning) -> tuple[str, str]:
@@ -203,7 +204,7 @@ def _of_best_origin(entries: list[Logged]) -> list[Logged]:
     return [entry for entry in entries if entry.meaning.origin is best[subject(entry.meaning)]]
 
 
-def _unambiguous(entries: list[Logged], problems: list[str]) -> list[Logged]:
+def unambiguous(entries: list[Logged], problems: list[str]) -> list[Logged]:
     """Of the user's keys that seem to hold the same thing, one if they agree or one is the usual name; else none."""
     rivals: dict[Meaning, list[Logged]] = defaultdict(list)
     for entry in entries:

@@ -9,21 +9,25 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from observer.runs.run import Run
 from observer.runs.wording import three_digits
+from observer.summary import Ints
 
 TOLERANCE = 0.01  # Peak rates that are closer than this, relative to their size, count as equal.
 MOST_RUNS = 3  # At most this many runs get a sentence.
 
 
-def _peak_rates(run: Run, steps: set[int]) -> dict[str, float]:
+def _peak_rates(run: Run, steps: Ints) -> dict[str, float]:
     """The highest rate that each trainable layer had at one of `steps`. Layers that no optimizer holds are left out."""
-    peaks = {
-        int(name.removeprefix("lr/")): max(rates)
-        for name in run.scalars
-        if name.startswith("lr/") and name.removeprefix("lr/").isdecimal()
-        if (rates := [rate for step, rate in run.scalar(name).items() if step in steps])
-    }
+    peaks = {}
+    for name in run.scalars:
+        if name.startswith("lr/") and name.removeprefix("lr/").isdecimal():
+            own_steps, values = run.curve(name)
+            shared = values[np.isin(own_steps, steps)]
+            if len(shared):
+                peaks[int(name.removeprefix("lr/"))] = float(np.fmax.reduce(shared))
     return {
         layer: max(rates)
         for layer, block in run.blocks.items()
@@ -32,7 +36,7 @@ def _peak_rates(run: Run, steps: set[int]) -> dict[str, float]:
 
 
 def _difference(baseline: Run, run: Run, baseline_name: str, name: str) -> str | None:
-    steps = set(baseline.steps) & set(run.steps)
+    steps = np.intersect1d(baseline.steps, run.steps, assume_unique=True)
     before, after = _peak_rates(baseline, steps), _peak_rates(run, steps)
     shared = [layer for layer in before if layer in after]
     changed = [layer for layer in shared if not math.isclose(before[layer], after[layer], rel_tol=TOLERANCE)]

@@ -16,7 +16,9 @@ from observer.record.data import SCALAR, TOTAL, Figures
 from observer.record.metrics import HISTOGRAM
 from observer.runs.bins import Bins
 from observer.runs.keys import Meaning, Origin, blocks_of, split_graphs
-from observer.runs.run import Rows, Run, SummaryReader
+from observer.runs.run import Run
+from observer.runs.run_data import SummaryReader
+from observer.runs.series import HeldSeries
 from observer.summary import Summary
 
 _ESTIMATED = ("norm", "rms", "mean", "std", "min", "max", "count")
@@ -131,12 +133,13 @@ def assemble(name: str, source: str, entries: list[Logged]) -> Run:
             for group, outline in _outlines(parts).items():
                 for statistic in (name for name in wanted if group not in series.get((signal, name), ())):
                     estimates[signal, statistic].setdefault(group, {})[step] = getattr(outline, statistic)
-    figures = {key: rows for key in series | estimates if (rows := _rows(series.get(key, {}), estimates.get(key, {})))}
+    rows = {key: _rows(series.get(key, {}), estimates.get(key, {})) for key in series | estimates}
+    figures = {key: HeldSeries(own) for key, own in rows.items() if own}
     unsigned = frozenset(signal for signal, (is_log, _) in histograms.items() if is_log)
     return Run(name, source, figures, summaries, approximate=bool(summaries), unsigned=unsigned)
 
 
-def _rows(logged: Numbers, estimated: Numbers) -> Rows:
+def _rows(logged: Numbers, estimated: Numbers) -> list[tuple[int, Figures]]:
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
     for group, values in (logged | estimated).items():
         for step, value in values.items():

@@ -9,7 +9,7 @@ from html import escape
 from itertools import compress
 
 from observer.record.data import TOTAL, Alert
-from observer.runs.run import Run
+from observer.runs.run_data import RunData
 from observer.runs.settings import as_text
 from observer.runs.spellings import as_patterns
 from observer.runs.steps import common_step
@@ -34,10 +34,10 @@ class Column:
         return "~" * (group in self.estimated) + four_digits(self.values[group]) if group in self.values else ""
 
 
-def last_losses(runs: Sequence[Run], names: Sequence[str]) -> str | None:
+def last_losses(runs: Sequence[RunData], names: Sequence[str]) -> str | None:
     """A sentence on the runs' last losses, with their steps if those differ. None unless two runs have a loss."""
     named = zip(names, runs, strict=True)
-    last = [(*max(run.scalar("loss").items()), name) for name, run in named if "loss" in run.scalars]
+    last = [(*end, name) for name, run in named for end in run.ends("loss")[1:]]
     if len(last) < 2:
         return None
     steps_differ = len({step for step, _, _ in last}) > 1
@@ -55,15 +55,15 @@ def extent(alert: Alert, groups: Sequence[str]) -> str:
     return f"all {affected:,} layers" if affected >= layers else f"{affected:,} of {layers:,} layers"
 
 
-def column(run: Run, signal: str, statistic: str, step: int | None = None) -> Column:
+def column(run: RunData, signal: str, statistic: str, step: int | None = None) -> Column:
     """A statistic at the nearest step that has it; by default at the last."""
-    table = run.table(signal, statistic)
-    step = common_step([table.steps.tolist()], step)
-    estimated = compress(table.groups, table.estimated[table.steps.searchsorted(step)])
+    step = common_step([run.steps_of(signal, statistic).tolist()], step)
+    table = run.cells(signal, statistic, [step])
+    estimated = compress(table.groups, table.estimated[0])
     return Column(signal, statistic, step, table.row(step), list(estimated))
 
 
-def main_columns(run: Run, step: int | None = None) -> list[Column]:
+def main_columns(run: RunData, step: int | None = None) -> list[Column]:
     """Those of `COLUMNS` that the run has; if it has none, the first statistic of each signal."""
     signals = run.signals
     wanted = [(signal, statistic) for signal, statistic in COLUMNS if statistic in signals.get(signal, ())]
@@ -71,12 +71,12 @@ def main_columns(run: Run, step: int | None = None) -> list[Column]:
     return [column(run, signal, statistic, step) for signal, statistic in wanted]
 
 
-def facts(run: Run) -> dict[str, str]:
+def facts(run: RunData) -> dict[str, str]:
     """What there is to say of the whole run, under short headings."""
     span = f"{run.steps[0]:,} to {run.steps[-1]:,} ({len(run.steps):,} recorded)" if run.steps else "none"
     lines = {"Source": run.source, "Steps": span + ("" if run.finished else "; still running, or not closed")}
-    if "loss" in run.scalars:
-        losses = list(run.scalar("loss").values())
+    losses = [loss for _, loss in run.ends("loss")]
+    if losses:
         lines["Loss"] = f"{four_digits(losses[0])} at first, {four_digits(losses[-1])} at last"
         lines["Loss"] += "; of rank 0 alone" * run.is_labelled("loss_of_rank0")
     lines["Groups"] = f"{len(run.groups):,}"
@@ -93,7 +93,7 @@ def facts(run: Run) -> dict[str, str]:
     return lines | key_facts(run)
 
 
-def key_facts(run: Run) -> dict[str, str]:
+def key_facts(run: RunData) -> dict[str, str]:
     """Which keys of a history were taken as what, and which were not read."""
     if not run.keys:
         return {}
@@ -113,7 +113,7 @@ def _table(rows: list[list[str]], header: list[str] | None = None) -> str:
     return f"<table>{head}<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
 
 
-def overview_html(run: Run) -> str:
+def overview_html(run: RunData) -> str:
     """The facts, the alerts and each group's last figures."""
     rows = [list(fact) for fact in facts(run).items()]
     rows += [["Problem", problem] for problem in run.problems]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import zlib
-from bisect import bisect_left
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -14,20 +15,26 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from observer.health import kind_of
-from observer.record import batch_files, storage
+from observer.record import batch_files, figure_batches, storage
 from observer.record.attempts import Attempts
-from observer.record.data import SCALAR, Alert, Block, Figures
-from observer.record.metrics import LABELS
+from observer.record.data import SCALAR, Alert, Block
+from observer.record.sheets import Key, Names
 from observer.runs.branches import Replaced, other_runs
-from observer.runs.keys import USER_SCALARS, is_axis
-from observer.runs.run import Progress, Run, RunError, no_progress
-from observer.summary import Summary
+from observer.runs.catalogue import Catalogue, damage
+from observer.runs.errors import RunError
+from observer.runs.run import Progress, Run, no_progress
+from observer.runs.series import Series, union
+from observer.runs.stand_ins import users_numbers
+from observer.runs.views import Joined
+from observer.summary import Ints, Summary
 
 _EMPTY_STREAM = 2048  # bytes that a stream of format 1 has before its first batch, at most
 MAX_GAPS = 1000  # that are listed one by one
+SMALL_BYTES = 16 << 20  # The figures of a record up to this size are checked and held when it is opened.
 ABRUPT_END = "The record ends abruptly, and may lack its last steps: the run was killed, or is still going."
 
 
@@ -36,24 +43,22 @@ class _Batch:
     """Where the journal says that a batch is."""
 
     path: Path
-    stream: str
     offset: int
     length: int
     crc: int
 
-    def is_in_file(self) -> bool:
-        return self.path.is_file() and 0 <= self.offset <= self.offset + self.length <= self.path.stat().st_size
+    @classmethod
+    def of(cls, path: Path, entry: Mapping[str, Any]) -> _Batch:
+        return cls(path, index(entry["offset"]), index(entry["length"]), index(entry["crc"]))
 
-    def read(self) -> Any:
-        """The batch; None if it is cut off or damaged."""
-        if not self.is_in_file():
+    def read(self) -> bytes | None:
+        """Its bytes; None if they are cut off or damaged."""
+        if not 0 <= self.offset < self.offset + self.length <= _size(self.path):
             return None
         with self.path.open("rb") as file:
             file.seek(self.offset)
             data = file.read(self.length)
-        if zlib.crc32(data) != self.crc:
-            return None
-        return pa.ipc.read_record_batch(pa.py_buffer(data), storage.SCHEMAS[self.stream])
+        return data if zlib.crc32(data) == self.crc else None
 
 
 def _size(path: Path) -> int:
@@ -65,80 +70,122 @@ def _read_summaries(batches: list[_Batch], what: str, problems: list[str]) -> di
     for batch in batches:
         data = batch.read()
         if data is not None:
-            summaries |= storage.decode_summaries(data)
+            table = pa.ipc.read_record_batch(pa.py_buffer(data), storage.SCHEMAS["summaries"])
+            summaries |= storage.decode_summaries(table)
         elif (problem := f"The {what} are damaged in {batch.path.name}.") not in problems:
             problems.append(problem)
     return summaries
 
 
+class _NameLists:
+    """The lists of names to which batches refer. Any copy of one serves, in whichever segment it lies."""
+
+    def __init__(self, segments: Iterable[Path]) -> None:
+        self._unsearched = list(segments)
+        self._lists: dict[str, Names] = {}
+
+    def add(self, segment: Path, entry: Mapping[str, Any]) -> None:
+        if entry["id"] not in self._lists:
+            data = _Batch.of(segment, entry).read()
+            if data is not None:
+                self._lists[entry["id"]] = figure_batches.decode_names(data)
+
+    def find(self, name: str) -> Names:
+        while name not in self._lists and self._unsearched:
+            segment = self._unsearched.pop()
+            with suppress(LookupError, TypeError, ValueError):
+                for entry in storage.read_journal(segment):
+                    if entry and entry["type"] == "names":
+                        self.add(segment, entry)
+        return self._lists[name]
+
+
+def _steps_in(many: Iterable[Series]) -> Ints:
+    return union(outline.steps for series in many for outline in series.outlines)
+
+
 class _Replay:
     """The state of a record after the journal entries read so far."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, segments: Sequence[Path], steps: range | None) -> None:
+        self.problems: list[str] = []
+        self._names = _NameLists(segments)
+        self._is_small = sum(_size(storage.stream_path(path, "figures")) for path in segments) <= SMALL_BYTES
+        self._wanted = steps
+        self._described: object = None  # the last of `layouts`, as its entry has it
         self.directory = directory
         self.header: dict[str, Any] = {}
-        self.figures: dict[tuple[str, str], list[tuple[int, Figures]]] = defaultdict(list)
+        self.figures = Catalogue(self._names.find, self.problems)
         self.summaries: dict[tuple[str, int], list[_Batch]] = defaultdict(list)
         self.layouts: list[tuple[int, tuple[Block, ...]]] = []
         self.alerts: list[Alert] = []
         self.dataset: dict[str, Any] | None = None
         self.config: dict[str, Any] = {}
-        self.expected: dict[str, set[int]] = defaultdict(set)  # steps that the "recorder" or the "calls" had
+        # These are steps that the "recorder" or the "calls" had.
+        self.expected: dict[str, array[int]] = defaultdict(lambda: array("q"))
         self.lost: list[tuple[int, int]] = []  # the first and last step of stretches that the writer dropped
         self.checkpoint: int | None = None  # the last step before the attempt's latest `state_dict()`
         self.is_stopped = False  # whether an exception ended the attempt
         self.batch_folders: list[Path] = []  # the latest first
-        self.problems: list[str] = []
         self.finished = False
-        self._names: dict[str, tuple[str, ...]] = {}
 
     def read_segment(self, segment: Path, on_figures: Callable[[int], object]) -> None:
         """Replay one segment, telling `on_figures` how far into its file the figures have been read."""
         paths = {stream: storage.stream_path(segment, stream) for stream in storage.SCHEMAS}
+        sizes = dict.fromkeys(paths, 0)
+        listed_bytes = dict.fromkeys(paths, 0)
         lost: dict[str, list[int]] = defaultdict(list)
-        listed_bytes, is_damaged, self.finished = dict.fromkeys(paths, 0), False, False
-        try:
-            for entry in storage.read_journal(segment):
-                try:
-                    if entry is None:
-                        is_damaged = True
-                    elif (stream := entry["type"]) in paths:
-                        batch = _Batch(
-                            paths[stream], stream, *(index(entry[key]) for key in ("offset", "length", "crc"))
-                        )
-                        listed_bytes[stream] = batch.offset + batch.length
-                        lost[stream] += self._add_batch(batch, entry)
-                        on_figures(listed_bytes["figures"])
+        is_damaged = False
+        self.finished = False
+        with ExitStack() as stack:
+            file = stack.enter_context(paths["figures"].open("rb", 0)) if paths["figures"].is_file() else None
+
+            def take_batch(stream: str, entry: dict[str, Any]) -> None:
+                end = index(entry["offset"]) + index(entry["length"])
+                listed_bytes[stream] = end
+                if end > sizes[stream]:  # A running job's file grows while it is read.
+                    sizes[stream] = _size(paths[stream])
+                is_in_file = 0 <= entry["offset"] <= end <= sizes[stream]
+                if stream == "summaries":
+                    if is_in_file:
+                        batch = _Batch.of(paths[stream], entry)
+                        self.summaries[str(entry["signal"]), index(entry["step"])].append(batch)
                     else:
-                        self._apply(entry)
-                except RunError:
-                    raise
-                except (AttributeError, LookupError, TypeError, ValueError, pa.ArrowException):
-                    is_damaged = True  # the checksum is right, but the fields are not
-        except storage.LimitError as error:
-            self.problems.append(f"{segment.name} has {error}, which is the limit; the rest of it was left out.")
+                        lost[stream].append(index(entry["step"]))
+                elif is_in_file and file and self.figures.add(paths[stream], file, entry, hold=self._holds(entry)):
+                    on_figures(end)
+                else:
+                    lost[stream] += [index(entry["first"]), index(entry["last"])]
+
+            try:
+                for entry in storage.read_journal(segment):
+                    try:
+                        if entry is None:
+                            is_damaged = True
+                        elif entry["type"] in paths:
+                            take_batch(entry["type"], entry)
+                        elif entry["type"] == "names":
+                            self._names.add(segment, entry)
+                        else:
+                            self._apply(entry)
+                    except RunError:
+                        raise
+                    except (AttributeError, LookupError, OverflowError, TypeError, ValueError, pa.ArrowException):
+                        is_damaged = True  # the checksum is right, but the fields are not
+            except storage.LimitError as error:
+                self.problems.append(f"{segment.name} has {error}, which is the limit; the rest of it was left out.")
         if is_damaged or not _size(segment):
             self.problems.append(f"{segment.name} has damaged or cut-off lines; what they list is missing.")
         for stream, path in paths.items():
             if steps := lost[stream]:
-                span = f"between steps {min(steps)} and {max(steps)}"
-                self.problems.append(f"{path.name} is cut off or damaged: {stream} {span} are missing.")
+                self.problems.append(damage(path, stream, min(steps), max(steps)))
             elif path != segment and _size(path) > (listed_bytes[stream] or _EMPTY_STREAM):
                 rest = _size(path) - listed_bytes[stream]
                 self.problems.append(f"The last {rest} bytes of {path.name} are not in the journal, and were left out.")
 
-    def _add_batch(self, batch: _Batch, entry: dict[str, Any]) -> list[int]:
-        """Take a batch in; if it is lost, return the steps at its ends."""
-        if batch.stream == "summaries":
-            if not batch.is_in_file():
-                return [index(entry["step"])]
-            self.summaries[str(entry["signal"]), index(entry["step"])].append(batch)
-            return []
-        if (data := batch.read()) is None:
-            return [index(entry["first"]), index(entry["last"])]
-        for step, signal, statistic, figures in storage.decode_figures(data, self._names):
-            self.figures[signal, statistic].append((step, figures))
-        return []
+    def _holds(self, entry: dict[str, Any]) -> bool:
+        wanted = self._wanted
+        return self._is_small and (wanted is None or (entry["last"] >= wanted.start and entry["first"] < wanted.stop))
 
     def _apply(self, entry: dict[str, Any]) -> None:
         match entry["type"]:
@@ -149,13 +196,14 @@ class _Replay:
                         f"formats up to {storage.VERSION}. Upgrade torch-observer."
                     )
                 self.header = entry
-            case "blocks":
+            case "blocks" if not self.layouts or entry["blocks"] != self._described:  # Each segment repeats them.
                 blocks = tuple(map(storage.decode_block, entry["blocks"]))
-                if not self.layouts or self.layouts[-1][1] != blocks:  # each segment repeats them
+                if not self.layouts or self.layouts[-1][1] != blocks:
                     self.layouts.append((index(entry["step"]), blocks))
+                self._described = entry["blocks"]
             case "expected":
                 for source, steps in entry["steps"].items():
-                    self.expected[source].update(map(index, steps))
+                    self.expected[source].extend(steps)
             case "alert":
                 default = {"severity": kind_of(entry["alert"]["kind"]).severity}  # format 1 has none
                 self.alerts.append(storage.decode_alert(default | entry["alert"]))
@@ -180,13 +228,14 @@ class _Replay:
                 self.finished = True
 
     def rewind(self, step: int) -> None:
-        for rows in self.figures.values():
-            rows[:] = [row for row in rows if row[0] < step]
+        self.figures.rewind(step)
+        self._described = None
         for key in [key for key in self.summaries if key[1] >= step]:
             del self.summaries[key]
         self.layouts = [layout for layout in self.layouts if layout[0] < step]
-        for steps in self.expected.values():
-            steps -= {later for later in steps if later >= step}
+        for source, steps in self.expected.items():
+            known = np.array(steps, np.int64)
+            self.expected[source] = array("q", known[known < step].tobytes())
         self.alerts = [alert for alert in self.alerts if alert.step < step]
         self.lost = [(first, min(last, step - 1)) for first, last in self.lost if first < step]
 
@@ -197,35 +246,18 @@ class _Replay:
 
     def steps_from(self, first: int) -> list[int]:
         """The steps that have figures, from one on."""
-        return sorted({step for rows in self.figures.values() for step, _ in rows if step >= first})
+        steps = _steps_in(self.figures.series().values()) if self.figures.reaches(first) else np.zeros(0, np.int64)
+        return [int(step) for step in steps[steps >= first]]
 
-    def gaps(self) -> Iterator[tuple[int, int]]:
+    def gaps(self, figures: Mapping[Key, Series]) -> Iterator[tuple[int, int]]:
         """The first and last step of each stretch that the run had and the record lacks."""
         yield from self.lost
         for source, expected in self.expected.items():
-            lists = [self.figures[SCALAR, ""]] if source == "recorder" else self.figures.values()
-            present = sorted({step for rows in lists for step, _ in rows})
-            missing = sorted(expected.difference(present))
-            ends = {(present[at - 1] + 1 if (at := bisect_left(present, step)) else 0): step for step in missing}
-            yield from ends.items()
-
-
-def _users_scalars(rows: list[tuple[int, Figures]], taken: set[str]) -> list[tuple[int, Figures]]:
-    """The numbers of the user's own `wandb.log`. A loss or a rate also stands in where the recorder has none."""
-    keys = {key for _, figures in rows for key in figures.groups}
-    names = {key: [key] for key in keys - taken if not is_axis(key)}
-    for name in USER_SCALARS.keys() - taken:
-        if key := next((key for key in USER_SCALARS[name] if key in keys), None):
-            names |= {name: []} if name in keys else {}
-            names[key] = list(dict.fromkeys([key, name]))
-    shared: dict[tuple[str, ...], tuple[str, ...]] = {}
-    renamed = (
-        (step, Figures.of({name: value for key, value in row.items() for name in names.get(key, ())}))
-        for step, row in rows
-    )
-    return [
-        (step, Figures(shared.setdefault(row.groups, row.groups), row.values)) for step, row in renamed if row.groups
-    ]
+            # A step of the recorder's is known by its scalars.
+            present = _steps_in(own for key, own in figures.items() if source != "recorder" or key == (SCALAR, ""))
+            lacking = np.setdiff1d(np.array(expected, np.int64), present)
+            starts = np.append(0, present + 1)[present.searchsorted(lacking)]
+            yield from dict(zip(starts.tolist(), lacking.tolist(), strict=True)).items()
 
 
 def record_name(run_name: str, folder: str) -> str:
@@ -279,11 +311,13 @@ def read_record(
     earlier: Sequence[Path] = (),
     *,
     segment: Path | None = None,
+    keys: Mapping[str, str] | None = None,
+    steps: range | None = None,
 ) -> Run:
-    """The newest run in a record's directory, called `name` if it has none. No sketch is read until it is asked for.
+    """The newest run in a record's directory, called `name` if it has none. Values are read on demand.
 
     `earlier` names further directories with attempts at the same run. With `segment`, the run is read as the attempt
-    that wrote this file left it.
+    that wrote this file left it. `keys` is as for `load`. `steps` says which steps will be asked for.
     """
     segments = [path for folder in (*earlier, directory) for path in storage.segments(folder.resolve())]
     longest = {path.name: path for path in sorted(segments, key=_size)}
@@ -291,13 +325,14 @@ def read_record(
     if not longest or (segment is not None and storage.attempt_of(segment) not in attempts.segments):
         raise RunError(f"{directory} holds no record.")
     last = attempts.newest() if segment is None else storage.attempt_of(segment)
-    replay = _Replay(directory.resolve())
+    replay = _Replay(directory.resolve(), list(longest.values()), steps)
     replaced = _replay_chain(replay, attempts, last, progress)
-    logged = replay.figures.pop((SCALAR, storage.LOGGED), [])
-    has_steps = any(replay.figures.values()) or bool(replay.summaries)
+    figures = replay.figures.series()
+    logged = figures.pop((SCALAR, storage.LOGGED), Joined([]))
+    has_steps = bool(figures or replay.summaries)
     if not (replay.finished or replay.problems or has_steps):
         replay.problems.append("The record has no step: it has just begun, or was cut off before its first batch.")
-    gaps = _joined(replay.gaps())
+    gaps = _joined(replay.gaps(figures))
     for first, end in gaps[:MAX_GAPS]:
         replay.problems.append(f"Step {end} is missing." if first == end else f"Steps {first} to {end} are missing.")
     if len(gaps) > MAX_GAPS:
@@ -307,7 +342,7 @@ def read_record(
     if has_steps and not replay.finished:
         replay.problems.append(ABRUPT_END)
     replay.problems += other_runs(attempts, last, replaced)
-    taken = {scalar for groups in {row.groups for _, row in replay.figures[SCALAR, ""]} for scalar in groups}
+    users = users_numbers(logged, figures, keys, replay.problems, has_blocks=bool(replay.layouts))
     summaries: dict[str, dict[int, Any]] = defaultdict(dict)
     for (signal, step), batches in replay.summaries.items():
         summaries[signal][step] = partial(
@@ -316,7 +351,7 @@ def read_record(
     return Run(
         replay.header.get("name") or name or replay.directory.name,
         str(segment or directory),
-        {key: rows for key, rows in replay.figures.items() if rows},
+        figures | users.figures,
         dict(summaries),
         replay.layouts,
         alerts=replay.alerts,
@@ -326,5 +361,6 @@ def read_record(
         problems=replay.problems,
         finished=replay.finished,
         step_key=replay.header.get("step_key"),
-        _logged=_users_scalars(logged, taken | set(LABELS)),
+        _stand_ins=users.meanings,
+        _logged=users.scalars,
     )

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from observer.runs.run import RunError
+from observer.runs.errors import RunError
 from observer.runs.wording import listed, natural
 
 # Entries of a config that tell replicates apart, and are not expected to change how a model trains.

@@ -12,10 +12,12 @@ from typing import TypeAlias
 
 from observer.record import storage
 from observer.record.worker import settle_all
+from observer.runs.errors import RunError
 from observer.runs.files import reading
 from observer.runs.record import read_record, record_name
-from observer.runs.run import Progress, Run, RunError, no_progress
+from observer.runs.run import Progress, Run, no_progress
 from observer.runs.spellings import KeyPatterns
+from observer.runs.stretches import Steps, as_range, described
 from observer.runs.tensorboard import is_event_file, read_event_files
 from observer.runs.trainer_state import latest_state, read_trainer_state
 from observer.runs.wandb_api import fetch_run, is_url, parse_address
@@ -31,7 +33,7 @@ MAX_ENTRIES = 100_000  # files and folders looked at on the way
 _RUN_FOLDER = re.compile(r"(?:offline-)?run-\d{8}_\d{6}-(.+)")
 
 
-def load(source: Source, *, keys: Mapping[str, str] | None = None) -> Run:
+def load(source: Source, *, keys: Mapping[str, str] | None = None, steps: Steps = None) -> Run:
     """Read a run.
 
     `source` is a record's directory, a W&B run folder or `.wandb` file, a `trainer_state.json`, a folder of
@@ -43,15 +45,30 @@ def load(source: Source, *, keys: Mapping[str, str] | None = None) -> Run:
     `keys` says what a history's keys hold where their spelling is not a usual one, as in
     `{"W/{group}": "weight", "objective": "loss"}`. `Run.keys` tells what was taken as what.
 
+    `steps` keeps one stretch, as `(1000, 2000)`, `range(1000, 2000)` or `"1000:2000"`, which all end with step 1999.
+
     Raises:
         RunError: If there is no run to read. Its message is one line that names the cause.
     """
-    return read_source(source, no_progress, keys)
+    return read_source(source, no_progress, keys, steps)
 
 
-def read_source(source: Source, progress: Progress, keys: Keys = None) -> Run:
+def read_source(source: Source, progress: Progress, keys: Keys = None, steps: Steps = None) -> Run:
     """`load`, telling `progress` how far it is."""
     KeyPatterns(keys)  # a mistake in them is refused whatever the source
+    stretch = as_range(steps)
+    run = _read_source(source, progress, keys, stretch)
+    if stretch is None:
+        return run
+    part = run.within(stretch)
+    if run.steps and not part.steps:
+        raise RunError(
+            f"{run.name} has no step {described(stretch)}. Its steps are {run.steps[0]:,} to {run.steps[-1]:,}."
+        )
+    return part
+
+
+def _read_source(source: Source, progress: Progress, keys: Keys, steps: range | None) -> Run:
     if isinstance(source, Run):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -63,7 +80,7 @@ def read_source(source: Source, progress: Progress, keys: Keys = None) -> Run:
     settle_all()
     with reading(path):
         if path.exists():
-            return _read_path(path, progress, keys)
+            return _read_path(path, progress, keys, steps)
         # A misspelt name in a folder that exists is not worth a request to W&B.
         remote = isinstance(source, str) and (is_url(text.strip()) or not path.parent.is_dir())
     if remote and (address := parse_address(text.strip())):
@@ -71,7 +88,7 @@ def read_source(source: Source, progress: Progress, keys: Keys = None) -> Run:
     raise RunError(f"{path} does not exist. Give a run's folder, a .wandb file, entity/project/run_id or a URL.")
 
 
-def _read_path(path: Path, progress: Progress, keys: Keys) -> Run:
+def _read_path(path: Path, progress: Progress, keys: Keys, steps: range | None) -> Run:
     if path.is_dir():
         paths = find_runs(path)
         if not paths:
@@ -80,33 +97,34 @@ def _read_path(path: Path, progress: Progress, keys: Keys) -> Run:
     elif not path.is_file():
         raise RunError(f"{path} is neither a file nor a folder.")
     elif storage.FILE_NAME.fullmatch(path.name):
-        return _read_attempt(path, progress)
+        return _read_attempt(path, progress, keys, steps)
     if path.is_file():
-        return _read_file(path, progress, keys)
+        return _read_file(path, progress, keys, steps)
     if not storage.segments(path):
         if _is_run_folder(path):
-            return _read_run_folder(path, progress, keys)
+            return _read_run_folder(path, progress, keys, steps)
         if files := [file for file in path.iterdir() if is_event_file(file.name) and file.is_file()]:
             return read_event_files(path, files, progress, keys)
-    return read_record(path, _name_of_record(path.resolve()), progress)
+    return read_record(path, _name_of_record(path.resolve()), progress, keys=keys, steps=steps)
 
 
-def _read_attempt(segment: Path, progress: Progress) -> Run:
+def _read_attempt(segment: Path, progress: Progress, keys: Keys, steps: range | None) -> Run:
     """The run as the attempt that wrote a segment left it."""
     directory = segment.parent.resolve()
     folders = _earlier_attempts(directory.parent.parent) if directory.parent.name == "files" else []
     earlier = [folder / "files" / directory.name for folder in folders]
-    return read_record(segment.parent, _name_of_record(directory), progress, earlier, segment=segment)
+    name = _name_of_record(directory)
+    return read_record(segment.parent, name, progress, earlier, segment=segment, keys=keys, steps=steps)
 
 
-def _read_file(path: Path, progress: Progress, keys: Keys) -> Run:
+def _read_file(path: Path, progress: Progress, keys: Keys, steps: range | None) -> Run:
     if path.suffix.lower() == ".json":
         return read_trainer_state(path, keys)
     if is_event_file(path.name):
         return read_event_files(path, [path], progress, keys)
     # The record beside a file is exact, but only the file that W&B put there is known to be of the same run.
     if _wandb_files(path.parent) == [path]:
-        return _read_run_folder(path.parent, progress, keys)
+        return _read_run_folder(path.parent, progress, keys, steps)
     return read_wandb_file(path, _run_id(path), progress, keys)
 
 
@@ -154,12 +172,12 @@ def _earlier_attempts(folder: Path) -> list[Path]:
     return [sibling for sibling in siblings if _began(sibling) < _began(folder)]
 
 
-def _read_run_folder(folder: Path, progress: Progress, keys: Keys) -> Run:
+def _read_run_folder(folder: Path, progress: Progress, keys: Keys, steps: range | None) -> Run:
     record, attempts = None, _earlier_attempts(folder)
     if records := _records_in(folder):
         directory = _only(records, folder, "records")
         earlier = [attempt / "files" / directory.name for attempt in attempts]
-        record = read_record(directory, _name_of_record(directory.resolve()), progress, earlier)
+        record = read_record(directory, _name_of_record(directory.resolve()), progress, earlier, keys=keys, steps=steps)
         if record.signals:
             return record
     (file,) = _wandb_files(folder)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from observer.record.data import SCALAR, TOTAL
 from observer.record.metrics import HISTOGRAM
+from observer.runs.errors import RunError
 from observer.runs.keys import GROUP, Meaning, Origin
-from observer.runs.run import RunError
 
 _SIGNAL_WORDS = {
     "gradient": "grad grads gradient gradients",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
-from observer.runs.run import RunError
+from observer.runs.errors import RunError
 
 
 def check_step(step: int | None) -> None:

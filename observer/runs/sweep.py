@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from observer.record.data import TOTAL
+from observer.record.orders import merge_orders
 from observer.runs.anova import Anova, anova
 from observer.runs.comparison import display_names
 from observer.runs.digest import SHAPE_ASPECTS, Distributions, RunDigest, distributions
+from observer.runs.errors import RunError
 from observer.runs.replicates import replicates
-from observer.runs.run import Run, RunError, merge_orders
+from observer.runs.run import Run
 from observer.runs.settings import choose_key, design_notes, settings_of, varying_keys
 from observer.runs.steps import check_step, nearest
 from observer.runs.wording import listed

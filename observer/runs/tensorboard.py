@@ -9,8 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from observer.runs.errors import RunError
 from observer.runs.history import HistoryReader
-from observer.runs.run import Progress, Run, RunError
+from observer.runs.run import Progress, Run
 
 _FRAME_BYTES = struct.calcsize("<QII")  # around each event: its length, and two checksums
 

@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from observer.runs.errors import RunError
 from observer.runs.files import read_json
 from observer.runs.history import HistoryReader, as_step
-from observer.runs.run import Run, RunError
+from observer.runs.run import Run
 
 NAME = "trainer_state.json"
 MAX_BYTES = 1 << 30

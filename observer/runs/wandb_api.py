@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import tempfile
 import weakref
 from collections import defaultdict
@@ -18,12 +19,13 @@ from urllib.parse import unquote, urlsplit
 from observer import compat
 from observer.credentials import masked_text
 from observer.record import storage
+from observer.runs.errors import RunError
 from observer.runs.history import HistoryReader
 from observer.runs.record import read_record, record_name
-from observer.runs.run import Progress, Run, RunError
+from observer.runs.run import Progress, Run
 
 MAX_ROWS = 20_000_000
-MAX_DOWNLOAD_BYTES = 16 << 30
+MAX_DOWNLOAD_BYTES = 64 << 30  # A month of 2 s steps on 300 tensors takes a fifth of this.
 PAGE_ROWS = 500
 
 _PART = r"[^/\\\s.~:][^/\\:]*"
@@ -78,6 +80,12 @@ def _download(files: list[Any], root: str, address: Address, progress: Progress)
         raise RunError(
             f"The record of {address} has {total / 2**30:.1f} GiB, and the limit is {MAX_DOWNLOAD_BYTES >> 30} GiB."
         )
+    free = shutil.disk_usage(root).free
+    if total > free:
+        raise RunError(
+            f"The record of {address} has {total / 2**30:.1f} GiB, and {Path(root).parent} has {free / 2**30:.1f} GiB "
+            "free. Set TMPDIR to a folder with more room."
+        )
     # In format 1 the journals come first: while a run goes on, the streams then hold all that they list.
     for file in sorted(files, key=lambda file: not file.name.endswith(".jsonl")):
         progress(done, total)
@@ -85,7 +93,7 @@ def _download(files: list[Any], root: str, address: Address, progress: Progress)
         done += file.size
 
 
-def _fetch_record(remote: Any, address: Address, progress: Progress) -> Run | None:
+def _fetch_record(remote: Any, address: Address, progress: Progress, keys: Mapping[str, str] | None) -> Run | None:
     records = defaultdict(list)
     for file in compat.files_starting_with(remote, "observer"):
         if match := _RECORD_FILE.fullmatch(file.name):
@@ -102,9 +110,9 @@ def _fetch_record(remote: Any, address: Address, progress: Progress) -> Run | No
         root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="observer-", ignore_cleanup_errors=True))
         _download(records[folder], root, address, progress)
         directory = Path(root, folder).resolve()
-        run = read_record(directory, segment=directory / address.segment if address.segment else None)
+        run = read_record(directory, segment=directory / address.segment if address.segment else None, keys=keys)
         run.problems[:] = [text.replace(f"{directory}{os.sep}", f"{address.path}/{folder}/") for text in run.problems]
-        weakref.finalize(run, cleanup.pop_all().close)  # its sketches are read on demand
+        weakref.finalize(run, cleanup.pop_all().close)  # its values are read on demand
     run.config = run.config or dict(remote.config)
     run.name, run.source = record_name(remote.name or remote.id, folder), str(address)
     return run
@@ -170,7 +178,7 @@ def fetch_run(address: Address, progress: Progress, keys: Mapping[str, str] | No
 
     try:
         remote = wandb.Api().run(address.path)
-        record = _fetch_record(remote, address, progress)
+        record = _fetch_record(remote, address, progress, keys)
         if record is not None and record.signals:
             return record
         run = _fetch_history(remote, address, progress, keys)

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from observer import compat
+from observer.runs.errors import RunError
 from observer.runs.history import HistoryReader, is_bookkeeping
-from observer.runs.run import Progress, Run, RunError, no_progress
+from observer.runs.run import Progress, Run, no_progress
 
 MAX_FILE_BYTES = 16 << 30
 MAX_RECORD_BYTES = 256 << 20  # W&B advises at most 25 MB in one call of `log`

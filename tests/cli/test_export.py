@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from observer import Observer
-from observer.runs import export, run
+from observer.runs import export, series
 from tests.cli.running import fails, observer, strict_json
 from tests.runs.made import normal, record
 from tests.support.toys import mlp
@@ -26,7 +26,7 @@ def small():
 
 
 def test_csv_and_parquet_hold_every_figure_exactly(small, monkeypatch):
-    monkeypatch.setattr(run, "BATCH_ROWS", 4)
+    monkeypatch.setattr(series, "WINDOW_CELLS", 16)
     assert strict_json("export", "a", "-o", "a.parquet")["rows"] == 15
     assert observer("export", "a", "-o", "a.CSV").stdout == "Wrote 15 rows to a.CSV.\n"
     assert Path("a.CSV").read_text() == observer("export", "a").stdout

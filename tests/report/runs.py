@@ -10,6 +10,7 @@ import numpy as np
 
 from observer.record.data import SCALAR, TOTAL, Figures
 from observer.runs.run import Run
+from observer.runs.series import HeldSeries
 from observer.summary import Summary, bucket_of, tally
 
 LAYERS = [f"layers.{number}" for number in range(12)]
@@ -43,8 +44,8 @@ def make_run(name, values=normal, *, groups=LAYERS, steps=41, every=10, norms=No
 
     scalars = scalars or (lambda step: {"loss": 1 + 1 / (1 + step), "lr/0": 0.001})
     figures = {
-        ("gradient", "norm"): [(step, Figures(names, norms[step])) for step in range(steps)],
-        (SCALAR, ""): [(step, Figures.of(scalars(step))) for step in range(steps)],
+        ("gradient", "norm"): HeldSeries([(step, Figures(names, norms[step])) for step in range(steps)]),
+        (SCALAR, ""): HeldSeries([(step, Figures.of(scalars(step))) for step in range(steps)]),
     }
     summaries = {"gradient": {step: partial(read, step) for step in range(0, steps, every)}} if every else {}
     return Run(name, name, figures, summaries, **{"finished": True} | more)

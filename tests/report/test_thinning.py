@@ -5,8 +5,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from observer.report.packing import EXACT, pack
-from observer.report.thinning import Cell, choose_steps, column_width, largest_rises, thin_series, thin_table
-from observer.runs.run import Table
+from observer.report.thinning import (
+    Cell,
+    choose_steps,
+    column_width,
+    join_grids,
+    largest_rises,
+    thin_series,
+    thin_table,
+)
+from observer.runs.series import Table
 from tests.report.runs import unpack
 
 
@@ -22,7 +30,10 @@ def table_of(values, steps=None, present=None, estimated=None):
 def test_each_cell_is_the_worst_of_its_steps(data, steps, columns):
     shape = (len(steps), 2)
     table = table_of(data.draw(arrays(np.float64, shape)), steps, data.draw(arrays(bool, shape)))
-    grid = thin_table(table, ["b", "other", "a"], column_width([table.steps], columns))
+    width = column_width([table.steps], columns)
+    is_early = table.steps <= data.draw(st.sampled_from(steps))
+    portions = [table.with_rows(rows) for rows in (is_early, ~is_early) if rows.any()]
+    grid = join_grids((thin_table(portion, ["b", "other", "a"], width) for portion in portions), width)
 
     assert len(grid.first) <= columns + 1
     assert [step for a, b in zip(grid.first, grid.last, strict=True) for step in steps if a <= step <= b] == steps
@@ -52,7 +63,7 @@ def test_an_estimate_stays_marked():
 def test_a_thinned_curve_keeps_its_ends_spikes_dips_and_nans_at_their_steps():
     series = dict(enumerate(np.random.default_rng(0).uniform(1, 2, 100_000).tolist()))
     series |= {777: 50.0, 778: 0.01, 779: np.nan}
-    steps, values = thin_series(series, 200)
+    steps, values = thin_series(np.array(list(series)), np.array(list(series.values())), 200)
     assert len(steps) <= 203
     assert {0, 777, 778, 779, 99_999} <= set(steps.tolist())
     np.testing.assert_array_equal(values, [series[step] for step in steps])
@@ -61,7 +72,9 @@ def test_a_thinned_curve_keeps_its_ends_spikes_dips_and_nans_at_their_steps():
 def test_the_chosen_snapshots_hold_the_wanted_ones_the_ends_and_the_spikes():
     values = np.ones((1000, 2))
     values[123, 0], values[700:, 1] = 30, np.nan
-    chosen = choose_steps(range(1000), 12, [501], largest_rises(table_of(values)))
+    chosen = choose_steps(
+        range(1000), 12, [501], largest_rises([table_of(values[:700]), table_of(values[700:], range(700, 1000))])
+    )
     assert len(set(chosen)) == 12
     assert {0, 123, 501, 700, 999} <= set(chosen)
     assert np.diff(chosen).max() < 200

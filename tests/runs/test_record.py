@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zlib
+from itertools import accumulate
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,7 +21,7 @@ from tests.support.contract import check_summary
 from tests.support.process import run_python
 from tests.support.toys import G
 
-FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format-{number}" for number in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parent / f"format-{number}" for number in (1, 2, 3))
 
 
 def record(observer, gradients):
@@ -155,10 +156,18 @@ def test_a_segment_is_read_by_its_description_alone(saved):
     steps = {"figures": set(), "summaries": set()}
     with segment.open("rb") as file:
         while line := file.readline():
-            if (entry := json.loads(line)[1])["type"] in steps:
-                batch = pa.ipc.read_record_batch(file.read(entry["length"]), storage.SCHEMAS[entry["type"]])
-                steps[entry["type"]].update(batch["step"].to_pylist())
-                assert file.read(1) == b"\n"
+            entry = json.loads(line)[1]
+            if "length" not in entry:
+                continue
+            data = file.read(entry["length"])
+            assert file.read(1) == b"\n"
+            if entry["type"] == "summaries":
+                steps["summaries"].update(
+                    pa.ipc.read_record_batch(data, storage.SCHEMAS["summaries"])["step"].to_pylist()
+                )
+            elif entry["type"] == "figures":
+                for differences, _ in json.loads(zlib.decompress(data[: entry["head"]])):
+                    steps["figures"].update(entry["first"] + step for step in accumulate(differences))
     assert steps == {"figures": set(range(12)), "summaries": {0, 4, 8}}
 
 
@@ -175,7 +184,7 @@ def test_what_is_not_there_is_named(saved):
         run.series("weight", "norm", "g")
 
 
-@pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2, FORMAT_3], ids=["format 1", "format 2", "format 3"])
 def test_each_format_opens_whole_and_can_be_resumed(sample):
     """These files are never to be made again: G under SGD at 0.1, resumed at step 2, with a NaN at step 3."""
     run = load(sample / "record")
@@ -191,9 +200,9 @@ def test_each_format_opens_whole_and_can_be_resumed(sample):
         observer.load_state_dict(json.loads((sample / "state.json").read_text()))
         record(observer, [6])
     assert norms("record") == {0: 5, 1: 5, 2: 6}
-    # In format 2, the sample's own resume from that checkpoint is now a second branch.
+    # From format 2 on, the sample's own resume from that checkpoint is now a second branch.
     others = [load(problem.rpartition(" ")[2]).steps for problem in load("record").problems]
-    assert others == [[0, 1, 2, 3]] * (sample == FORMAT_2)
+    assert others == [[0, 1, 2, 3]] * (sample != FORMAT_1)
 
 
 LIMITED = """
