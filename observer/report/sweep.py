@@ -179,8 +179,7 @@ def _run_data(sweep: Sweep) -> list[dict[str, Any]]:
     numbers = ("final_loss", "late_loss", "gradient_spike", "loss_spike", "largest_update_ratio")
     data = []
     for index, (name, run) in enumerate(zip(sweep.names, sweep.runs, strict=True)):
-        series = dict(zip(run.loss[0].tolist(), run.loss[1].tolist(), strict=True))
-        steps, losses = thin_series(series, min(max(LOSS_POINTS // len(sweep.runs), 40), 1200))
+        steps, losses = thin_series(*run.loss, min(max(LOSS_POINTS // len(sweep.runs), 40), 1200))
         findings = [
             {"title": kind_of(alert.kind).title, "severity": alert.severity, "signal": kind_of(alert.kind).figure[0]}
             | {"group": alert.group, "step": alert.step, "message": alert.message}

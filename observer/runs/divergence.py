@@ -70,8 +70,9 @@ def _of_signal(baseline: Run, run: Run, name: str, signal: str, tolerance: float
         usable &= a.present & b.present
         gap = np.where(usable, _relative_gap(a.values, b.values), 0.0)
         if both_records and signal == "gradient":
-            is_read = a.present.any(axis=1) & b.present.any(axis=1)  # A step with no value at all was damaged.
-            gap[(a.present != b.present) & is_read[:, None]] = 1.0
+            # A step with no value at all lies in a damaged batch, which the run's problems name.
+            is_read = a.present.any(axis=1, keepdims=True) & b.present.any(axis=1, keepdims=True)
+            gap[(a.present != b.present) & is_read] = 1.0
         compared = (usable | (gap > 0)).any(axis=1)
         if first_step is None and compared.any():
             first_step = int(window[compared.argmax()])

@@ -40,7 +40,7 @@ class _NumbersAsSummaries(Mapping[int, SummaryReader]):
         return partial(self._read, step)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._series.steps.tolist())
+        return map(int, self._series.steps)
 
     def __len__(self) -> int:
         return len(self._series.steps)
@@ -227,7 +227,8 @@ class RunData:
     def table(self, signal: str, statistic: str) -> Table:
         """A statistic for all steps and all the groups that have it."""
         table = self.cells(signal, statistic, self.steps_of(signal, statistic))
-        return table.with_columns(table.present.any(axis=0)).with_rows(table.present.any(axis=1))
+        table = table.with_columns(np.logical_or.reduce(table.present, axis=0))
+        return table.with_rows(np.logical_or.reduce(table.present, axis=1))
 
     def cells(
         self, signal: str, statistic: str, steps: Sequence[int] | Ints, groups: Sequence[str] | None = None

@@ -29,8 +29,8 @@ def windows_by_size(many: Sequence[Series]) -> list[Ints]:
 
 def _rows(piece: Table) -> Iterator[tuple[int, Figures]]:
     lists: dict[bytes, tuple[str, ...]] = {}  # The rules know a list again by its identity.
-    are_whole = piece.present.all(axis=1).tolist()
-    are_estimated = piece.estimated.any(axis=1).tolist()
+    are_whole = np.logical_and.reduce(piece.present, axis=1).tolist()
+    are_estimated = np.logical_or.reduce(piece.estimated, axis=1).tolist()
     for row, step in enumerate(piece.steps.tolist()):
         estimated = piece.estimated[row] if are_estimated[row] else None
         if are_whole[row]:

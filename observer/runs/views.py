@@ -57,8 +57,8 @@ class Renamed(Series):
         for piece in self._source.pieces(steps) if len(steps) else ():
             groups, columns = self._lists[piece.groups]
             if groups:
-                cells = (array[:, columns] for array in (piece.values, piece.present, piece.estimated))
-                yield Table(piece.steps, groups, *cells)
+                values = piece.values[:, columns]
+                yield Table(piece.steps, groups, values, piece.present[:, columns], piece.estimated[:, columns])
 
 
 class Pooled(Series):

@@ -25,7 +25,7 @@ from observer.runs.record import read_record, record_name
 from observer.runs.run import Progress, Run
 
 MAX_ROWS = 20_000_000
-MAX_DOWNLOAD_BYTES = 64 << 30  # A month of 2 s steps on 300 tensors takes a fifth of this.
+MAX_DOWNLOAD_BYTES = 64 << 30  # A month of 2 s steps on 300 tensors takes up to half of this, mostly for its snapshots.
 PAGE_ROWS = 500
 
 _PART = r"[^/\\\s.~:][^/\\:]*"

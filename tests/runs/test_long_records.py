@@ -140,7 +140,9 @@ def users_rows(spike_at=70):
 
 def beside_weight_norms(rows):
     for step, row in enumerate(rows):
-        yield StepRecord(step, figures={WEIGHT: Figures.of({TOTAL: 5 + step / 100, "a": 3 + step / 100, "b": 4 + step / 100})})
+        yield StepRecord(
+            step, figures={WEIGHT: Figures.of({TOTAL: 5 + step / 100, "a": 3 + step / 100, "b": 4 + step / 100})}
+        )
         yield StepRecord(step, figures={LOGGED: Figures.of(row)})
 
 
