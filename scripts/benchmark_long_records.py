@@ -62,8 +62,6 @@ def records(options: argparse.Namespace) -> Iterator[StepRecord]:
         figures["weight", "norm"] = Figures(groups, weight)
         figures["update", "norm"] = Figures(groups, update)
         figures["update", "ratio"] = Figures(groups, update / weight)
-        if options.new_keys:
-            figures[SCALAR, storage.LOGGED] = Figures.of({f"example/{step}": 1.0})
         loss = 2 + 1000 / (step + 200) + 0.1 * rng.random()
         scalars = {"loss": loss, "lr/0": 1e-3 * (1 - step / options.steps / 2), "skipped": 0.0, "after_clipping": 0.0}
         yield StepRecord(step, scalars, figures, summaries if is_snapshot else {}, blocks)
@@ -76,6 +74,9 @@ def build(directory: Path, options: argparse.Namespace) -> None:
     for record in records(options):
         writer.backlog.expect("recorder", record.step - 1 if record.step else None)
         writer.write(record)
+        if options.new_keys:
+            logged = Figures.of({f"example/{record.step}": 1.0})
+            writer.backlog.add(StepRecord(record.step, figures={(SCALAR, storage.LOGGED): logged}), "user")
         if (record.step + 1) % options.per_batch == 0:
             writer.flush()
         if (record.step + 1) % SEGMENT_STEPS == 0:

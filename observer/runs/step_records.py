@@ -57,13 +57,16 @@ def step_records(
     blocks: tuple[Block, ...] = ()
     for window in windows_by_size(list(figures.values())):
         by_step: dict[int, dict[Key, Figures]] = defaultdict(dict)
+        damaged: set[int] = set()
         for key, series in figures.items():
             start, end = series.steps.searchsorted([window[0], window[-1] + 1])
             for piece in series.pieces(window) if start < end else ():
                 for step, row in _rows(piece):
                     known = by_step[step]
                     known[key] = _corrected(known[key], row) if key in known else row
-        for step in sorted(by_step):
+            damaged.update(step for step in series.steps[start:end].tolist() if key not in by_step[step])
+        # The rules would take a figure that damage has cost for one that the step never had.
+        for step in sorted(by_step.keys() - damaged):
             while coming and coming[-1][0] <= step:
                 blocks = coming.pop()[1]
             scalars = by_step[step].pop((SCALAR, ""), None)

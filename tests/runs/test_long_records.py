@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from observer import RunError, compare, diagnose, load
+from observer import Observer, RunError, compare, diagnose, load
+from observer.errors import ErrorPolicy
 from observer.record import figure_batches, storage
 from observer.record.data import SCALAR, TOTAL, Figures, StepRecord
+from observer.record.inlet import Inlet
+from observer.record.site import Options
 from observer.report.page import write_report
 from observer.runs import record as reader
 from observer.runs import series
@@ -19,6 +22,7 @@ from tests.cli.running import observer
 from tests.record.wide import GRADIENT, WEIGHT, wide_steps, write
 from tests.report.runs import data_of
 from tests.runs.made import wandb_file
+from tests.support.toys import G
 
 LOGGED = (SCALAR, storage.LOGGED)
 
@@ -100,12 +104,12 @@ def test_damage_in_a_large_record_is_told_when_it_is_read(decoded):
     (segment,) = write("record", wide_steps(30, 5)).iterdir()
     _, second, _ = (entry for entry in storage.read_journal(segment) if entry["type"] == "figures")
     data = bytearray(segment.read_bytes())
-    start, end = second["offset"] + second["head"], second["offset"] + second["length"]
-    data[start:end] = bytes(end - start)
+    data[second["offset"] + second["head"] + 2 * figure_batches.SECTION.size - 1] ^= 1  # the weight norms' checksum
     segment.write_bytes(data)
     run = load("record")
     assert list(run.series(*WEIGHT)) == run.table(*WEIGHT).steps.tolist() == [*range(10), *range(20, 30)]
     assert run.problems == [f"{segment.name} is cut off or damaged: figures between steps 10 and 19 are missing."]
+    assert [record.step for record in run.records()] == [*range(10), *range(20, 30)]
     assert "between steps 10 and 19 are missing" in observer("diagnose", "record").stdout
 
 
@@ -155,6 +159,24 @@ def test_the_users_loss_and_norm_are_diagnosed_as_in_a_history():
     ]
     assert {alert.kind for alert in (*found, *found[0].consequences)} == {"gradient_spike", "loss_spike"}
     assert load(directory).keys == {"loss": "loss", "grad_norm": "gradient norm"}
+
+
+def test_a_spike_in_the_users_own_log_is_found_beside_a_single_call(wandb_run):
+    with Observer(G(), directory="record", strict=True) as watcher:
+        for row in users_rows():
+            watcher.log_weight_norm()
+            wandb_run.log(row)
+    assert [(alert.kind, alert.step) for alert in diagnose("record")] == [("gradient_spike", 70)]
+
+
+def test_the_users_rows_between_two_calls_keep_the_steps_that_they_are_given():
+    inlet = Inlet(Options(Path("record").resolve()), ErrorPolicy(strict=True))
+    for step, row in enumerate(users_rows(spike_at=73)):
+        if step % 10 == 0:
+            inlet.add_call(StepRecord(step, figures={WEIGHT: Figures.of({TOTAL: 5.0 + step})}))
+        inlet.add_user_row(row, step)
+    inlet.close(for_good=True)
+    assert [(alert.kind, alert.step) for alert in diagnose("record")] == [("gradient_spike", 73)]
 
 
 def test_the_users_keys_of_layers_and_of_unusual_spelling_stand_in():

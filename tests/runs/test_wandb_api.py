@@ -214,6 +214,10 @@ def test_limits_refuse_before_anything_is_fetched(server, monkeypatch):
         load(PATH)
     assert not server.asked["HistoryPage"]
     upload(server, "observer", [1.0])
+    usage = wandb_api.shutil.disk_usage(".")
+    monkeypatch.setattr(wandb_api.shutil, "disk_usage", lambda path: usage._replace(free=100))
+    with pytest.raises(RunError, match="Set TMPDIR"):
+        load(PATH)
     monkeypatch.setattr(wandb_api, "MAX_DOWNLOAD_BYTES", 100)
     with pytest.raises(RunError, match="the limit is"):
         load(PATH)
