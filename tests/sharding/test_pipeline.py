@@ -14,6 +14,7 @@ from torch.distributed import pipelining
 
 from observer import Observer, load
 from observer.measure.shard_group import ShardGroup
+from observer.model.sharding.ties import Unsummed
 from tests.sharding.layouts import sampled_updates
 from tests.sharding.pipelines import (
     Network,
@@ -364,3 +365,89 @@ def test_a_stage_that_skips_the_call_leaves_a_gap_and_hangs_nobody():
     assert len(told) == 1 and "left a step out" in told[0], told
     if dist.get_rank() == 0:
         assert load("run").steps == [0, 1, 4, 5, 6]
+
+
+def tied(index, count):
+    module = cut(index, count)
+    if module.output is not None:
+        module.output.weight.data.copy_(Network().embedding.weight)
+    return module
+
+
+def tied_network():
+    model = Network()
+    model.output.weight = model.embedding.weight
+    return model
+
+
+def train_tied(*, sums_first):
+    (stage,) = stages = stages_of(tied)
+    weight = (stage.submod.embedding or stage.submod.output).weight
+    schedule = schedule_of(stages)
+    optimizer = adam(stage.submod.parameters())
+    with Observer(schedule, optimizer, every=2, directory="pipeline", strict=True) as observer:
+        for step in range(3):
+            loss = backward(schedule, stages, step)
+            if sums_first:
+                dist.all_reduce(weight.grad)
+            observer.step(loss)
+            if not sums_first:
+                dist.all_reduce(weight.grad)
+            for parameter in stage.submod.parameters():
+                parameter.grad.mul_(0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    train_whole(tied_network())
+
+
+@on_ranks(2)
+def test_a_tied_embedding_counts_once():
+    train_tied(sums_first=True)
+    if dist.get_rank() == 0:
+        assert_same_figures(load("pipeline"), load("whole"))
+    statistics = Observer(stages_of(tied), strict=True).get_statistics("weights", "both")
+    torch.testing.assert_close(statistics, Observer(tied_network()).get_statistics("weights", "both"))
+
+
+@on_ranks(2)
+def test_a_tied_gradient_that_is_not_yet_summed_gives_no_wrong_total():
+    with messages() as told:
+        train_tied(sums_first=False)
+    assert sum("before they were added up" in text for text in told) == 1, told
+    if dist.get_rank() == 0:
+        run, expected = load("pipeline"), load("whole")
+        for signal in ("weight", "update"):
+            assert run.series(signal, "norm") == pytest.approx(expected.series(signal, "norm"), rel=1e-4)
+        assert run.scalar("clip_factor") == pytest.approx(dict.fromkeys(range(3), 0.5))
+        assert len(run.series("gradient", "norm", "output")) == 3
+        totals = run.series("gradient", "norm")
+        assert totals
+        assert totals == pytest.approx({step: expected.series("gradient", "norm")[step] for step in totals}, rel=0.05)
+        assert run.table("gradient", "norm").estimated.any()
+
+
+@pytest.mark.parametrize(("rest", "total"), [(20.0, math.hypot(20, 3, 4)), (10.0, None), (math.inf, math.inf)])
+def test_unsummed_terms_give_a_total_only_if_no_inner_product_could_spoil_it(rest, total):
+    reading = Unsummed(np.array([3.0, rest, 4.0]), np.ones(3, np.int64), terms={"total_model": [[0, 2]]})
+    assert reading.whole_norm("total_model", math.hypot(3, rest)) == pytest.approx(total)
+
+
+@on_ranks(2)
+def test_weights_that_are_merely_equal_count_twice():
+    def alike(index, count):
+        module = cut(index, count)
+        torch.manual_seed(0)
+        module.same_seed = nn.Linear(8, 8)
+        module.zeros = nn.Embedding.from_pretrained(torch.zeros(5, 3), freeze=False)
+        return module
+
+    count = Observer(stages_of(alike), strict=True).snapshot()["weight"]["total_model"].count
+    assert count == len(flat(Network().parameters())) + 2 * (72 + 15)
+
+    # Here the head begins as a copy of the embedding, but trains by itself.
+    train_pipeline(stages_of(tied))
+    model = Network()
+    model.output.weight.data.copy_(model.embedding.weight)
+    train_whole(model)
+    if dist.get_rank() == 0:
+        assert_same_figures(load("pipeline"), load("whole"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
@@ -18,6 +18,8 @@ from observer.measure.meter import Meter, Tensors
 from observer.measure.readings import UNREADABLE, Reading
 from observer.measure.shard_group import ShardGroup
 from observer.model.groups import Group, Groups, labels
+from observer.model.sharding.ties import Ties, Unsummed, differ, find_ties, fingerprints
+from observer.model.sharding.ties import stage_of as stage_of
 from observer.model.stages import STAGE_NAME, Stages
 from observer.model.tree import join
 from observer.record.data import Block
@@ -26,6 +28,13 @@ from observer.summary import Floats, Ints, Summary
 T = TypeVar("T")
 
 NO_TOTAL = "observer leaves out the total of {!r}, since one stage of the pipeline has no such figures."
+UNSUMMED = (
+    "observer read the gradients of {} before they were added up across the stages that tie them. Each block shows "
+    "its own stage's term. The total has no histogram, and has a norm only where that is sure to be within 5%. Call "
+    "observer.step() after the all-reduce to get both."
+)
+# Copies are compared in this many first exchanges, by when weights that only began equal have parted.
+SEARCHES = 8
 
 
 class Outline(NamedTuple):
@@ -34,7 +43,7 @@ class Outline(NamedTuple):
     stages: tuple[int, ...]
     groups: dict[str, tuple[int, ...]]  # the members of each
     dtypes: list[torch.dtype]  # of each parameter
-    paths: list[str]  # of all its parameters, observed or not
+    paths: dict[str, int | None]  # of all its parameters, with the place of each that is observed
     unmatched: tuple[str, ...]
     blocks: tuple[Block, ...]
     parameter_groups: int  # of its optimizers
@@ -43,18 +52,18 @@ class Outline(NamedTuple):
 def _outline(groups: Groups, blocks: tuple[Block, ...], parameter_groups: int) -> Outline:
     members = {group.name: group.members for group in groups}
     dtypes = [parameter.dtype for parameter in groups.parameters]
-    paths = [join(node.path, name) for node in groups.root.walk() for name in node.own]
+    place_of = {id(parameter): place for place, parameter in enumerate(groups.parameters)}
+    paths = {
+        join(node.path, name): place_of.get(id(held[0])) if held else None
+        for node in groups.root.walk()
+        for name, held in node.own.items()
+    }
     return Outline(_stages(groups).indices, members, dtypes, paths, groups.unmatched, blocks, parameter_groups)
 
 
 def _stages(groups: Groups) -> Stages:
     assert isinstance(groups.root.module, Stages)
     return groups.root.module
-
-
-def stage_of(name: str) -> int:
-    """The stage of a block or a module; -1 for any other name, such as the total's."""
-    return int(match[1]) if (match := STAGE_NAME.match(name)) else -1
 
 
 def _without_stage(name: str) -> str:
@@ -65,9 +74,10 @@ class WholeModel:
     """The groups of all the stages. Its lists have an entry for each rank of the pipeline, in the order of the ranks.
 
     Blocks have the names that they have in their stages. If two would share a name, all begin with their stage's.
+    A group that holds several copies of a tied weight keeps only the first.
     """
 
-    def __init__(self, local: Groups, outlines: Sequence[Outline]) -> None:
+    def __init__(self, local: Groups, outlines: Sequence[Outline], ties: Ties) -> None:
         stages = _stages(local)
         _check(outlines, stages.count)
         self.stages = [outline.stages for outline in outlines]
@@ -85,6 +95,20 @@ class WholeModel:
         uses = Counter(map(_without_stage, paths)), Counter(map(_without_stage, members))
         self._keeps_stage_names = any(count > 1 for counter in uses for count in counter.values())
 
+        place_of = {
+            path: start + place
+            for outline, start in zip(outlines, starts, strict=False)
+            for path, place in outline.paths.items()
+            if place is not None
+        }
+        self._ties: dict[str, list[int]] = {}  # the places of each tied weight's copies, by their names
+        for tie in ties:
+            copies = list(dict.fromkeys(place_of[path] for path in tie if path in place_of))
+            if len(copies) > 1:
+                self._ties[" and ".join(map(self.name, tie))] = copies
+        self._spanned = self._drop_copies(members)
+        self.has_parted = False  # whether the copies of a tied weight were seen to differ
+
         dtypes = chain.from_iterable(outline.dtypes for outline in outlines)
         parameters = [nn.Parameter(torch.empty(0, dtype=dtype, device="meta"), False) for dtype in dtypes]
         parameters[self.places] = local.parameters
@@ -94,6 +118,17 @@ class WholeModel:
 
     def name(self, local_name: str) -> str:
         return local_name if self._keeps_stage_names else _without_stage(local_name)
+
+    def _drop_copies(self, members: dict[str, tuple[int, ...]]) -> dict[str, list[list[int]]]:
+        """Leave one copy of a tied weight in each group. Give the places of the copies that each group had."""
+        spanned = defaultdict[str, list[list[int]]](list)
+        for places in self._ties.values():
+            for name, held in members.items():
+                copies = [place for place in places if place in held]
+                if len(copies) > 1:
+                    members[name] = tuple(place for place in held if place not in copies[1:])
+                    spanned[self.name(name)].append(copies)
+        return spanned
 
     def _blocks(self, outlines: Sequence[Outline]) -> tuple[Block, ...]:
         blocks = [
@@ -125,7 +160,27 @@ class WholeModel:
         if isinstance(example, np.ndarray):
             rows, unknown = example.shape[:-1], False if is_mask else np.nan
             return np.hstack([np.full((*rows, count), unknown) if table is None else table for table, count in pairs])
-        return _end_to_end([reading or _unreadable(count) for reading, count in pairs])
+        reading = _end_to_end([reading or _unreadable(count) for reading, count in pairs])
+        return self._with_ties(name, reading, errors) if self._ties else reading
+
+    def _with_ties(self, name: str, reading: Reading, errors: ErrorPolicy) -> Reading:
+        if name == "clipped":
+            # Between its two readings, a copy's gradient may have been added to as well as clipped.
+            copies = list(chain.from_iterable(self._ties.values()))
+            return reading.restricted(np.isin(np.arange(len(reading.norms)), copies, invert=True).tolist())
+        unequal = [tie for tie, places in self._ties.items() if differ(reading.norms[places])]
+        if name == "weight":
+            self.has_parted |= bool(unequal)
+        if name != "gradient" or not unequal:
+            return reading
+        terms = {}
+        for group, ties in self._spanned.items():
+            unsummed = [places for places in ties if differ(reading.norms[places])]
+            if unsummed:
+                terms[group] = unsummed
+        if terms:
+            errors.warn("unsummed", UNSUMMED.format(unequal[0]))
+        return Unsummed(reading.norms, reading.sizes, reading.summaries, terms=terms)
 
 
 def _unreadable(count: int) -> Reading:
@@ -168,6 +223,8 @@ class Exchange:
     def __init__(self) -> None:
         self._sent: tuple[object, bytes] | None = None  # the outline, and what it was made from
         self._received: tuple[object, WholeModel] | None = None
+        self._ties: Ties = ()
+        self._searches = 0
 
     def __call__(
         self, purpose: object, groups: Groups, value: T, blocks: tuple[Block, ...] = (), parameter_groups: int = 0
@@ -177,9 +234,16 @@ class Exchange:
         if self._sent is None or self._sent[0] != facts:
             self._sent = facts, pickle.dumps(_outline(*facts))
         shard_group.meet(purpose)
-        outlines, values = zip(*shard_group.gather((self._sent[1], value)), strict=True)
-        if self._received is None or self._received[0] != (groups, outlines):
-            self._received = (groups, outlines), WholeModel(groups, list(map(pickle.loads, outlines)))
+        is_due = self._searches < SEARCHES or (self._received is not None and self._received[1].has_parted)
+        ours = fingerprints(groups.root, _stages(groups).count - 1) if is_due else None
+        outlines, values, by_rank = zip(*shard_group.gather((self._sent[1], value, ours)), strict=True)
+        if None not in by_rank:
+            self._ties = find_ties(by_rank)
+            self._searches += 1
+        basis = groups, outlines, self._ties
+        if self._received is None or self._received[0] != basis:
+            self._received = basis, WholeModel(groups, list(map(pickle.loads, outlines)), self._ties)
+        self._received[1].has_parted = False
         return self._received[1], list(values)
 
 
