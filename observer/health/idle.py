@@ -26,7 +26,7 @@ class IdleRule(Rule):
     def overdue(self, frame: Frame, *, zero: bool) -> Mask:
         """Count a step. Return the blocks that have just been idle for too long, with a zero gradient or with none."""
         layout, limits, trends, active = frame.layout, frame.limits, frame.trends, frame.gradient > 0
-        # A loss that is met exactly has no gradient at all; and until something moves, lora_A cannot get one.
+        # That all gradients stop is another rule's finding; and until something moves, lora_A cannot get one.
         if (not active.any() and trends.had_gradient.any()) or np.fmax.reduce(frame.lr) == 0:
             return np.zeros_like(active)
         # Without a description of the blocks, an absent gradient may just not have been logged.

@@ -18,6 +18,7 @@ from observer.health.rules.frozen_batch_norm import FrozenBatchNorm
 from observer.health.rules.gradient_spike import GradientSpike
 from observer.health.rules.gradients_discarded import GradientsDiscarded
 from observer.health.rules.gradients_not_cleared import GradientsNotCleared
+from observer.health.rules.gradients_stopped import GradientsStopped
 from observer.health.rules.loss_scale_collapse import LossScaleCollapse
 from observer.health.rules.loss_scale_lost import LossScaleLost
 from observer.health.rules.loss_spike import LossSpike
@@ -88,6 +89,7 @@ RULES: tuple[type[Rule], ...] = (
     StuckWeights,
     NoGradient,
     ZeroGradient,
+    GradientsStopped,
     FlatLoss,
     LossScaleLost,
     ValidationInTrainMode,

@@ -9,6 +9,11 @@ from observer.health.frame import Frame
 from observer.health.idle import IdleRule
 from observer.health.rule import unless_all
 
+NO_BACKWARD = (
+    "Check that backward() is called, on a loss that comes from this model without detach(), item() or no_grad(), "
+    "and that nothing clears the gradients before the optimizer steps."
+)
+
 
 class NoGradient(IdleRule):
     kind = Kind("no_gradient", "No gradient")
@@ -18,8 +23,7 @@ class NoGradient(IdleRule):
             worst, others = unless_all(frame, idle, frame.layout.last_to_run(idle), " in any block")
             since = self.idle.start(idle)
             message = (
-                f"There has been no gradient since step {since}{others}. "
-                "Call observer.step() after backward() and before zero_grad()."
+                f"There has been no gradient since step {since}{others}. {NO_BACKWARD}"
                 if worst is None
                 else f"It is trainable but has had no gradient since step {since}{others}. Look after it for detach() "
                 "or no_grad(), or freeze it if the loss does not use it."

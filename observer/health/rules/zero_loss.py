@@ -13,12 +13,14 @@ from observer.health.state import First, Noted, Streak
 from observer.summary import Mask
 
 RARE = 5  # a dry spell counts once it is this many times as long as any before it
+DWINDLED = 1e-4  # of its usual value, under which a loss or a gradient has all but vanished
 NOISE = 1e-6  # a policy-gradient loss may be no more than rounding around zero
 
 
 class ZeroLoss(Rule):
     kind = Kind("zero_loss", "The loss is zero", rank_local=True, explains=any_starvation)
     streak, longest, was_met, told = Streak(per_block=False), Noted(), Noted(), First(per_block=False)
+    was_abrupt = Noted()
 
     def scan(self, span: Span) -> Mask:
         return span.loss == 0
@@ -32,11 +34,15 @@ class ZeroLoss(Rule):
             if len(past := past[past > 0]):
                 top = np.fmax(past.max(), frame.number(frame.span.past.loss.usual_after))
                 self.was_met.keep(float(top > NOISE and past[-1] < 0.1 * top))
+                # A loss that was low but level, and had never been zero, fell there from one step to the next.
+                is_level = past[-1] >= max(np.median(past[-frame.limits.min_history :]) / 2, DWINDLED * top)
+                self.was_abrupt.keep(float(is_level and not longest > 0))
         is_long = steps >= np.fmax(frame.limits.idle_steps, RARE * longest)
-        if is_long and self.was_met.value != 1 and self.told.is_new(frame.step):
+        is_low = self.was_met.value == 1
+        if is_long and (not is_low or self.was_abrupt.value == 1) and self.told.is_new(frame.step):
             message = (
                 f"The loss and every gradient have been exactly zero since step {self.streak.start()}. Look at the "
                 "rewards or the labels: all rewards of a group may be equal, or all labels masked or cut off."
             )
-            severity = "note" if longest > 0 else None  # sparse rewards give such spells too
+            severity = "note" if longest > 0 or is_low else None  # sparse rewards give such spells too
             yield self.finding(frame, message, None, frame.gradient == 0, self.streak.start(), severity=severity)
