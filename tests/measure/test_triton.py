@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,9 @@ def test_the_kernels_compile(architecture, tmp_path):
         assert variant["name"] in ("merge", "fold", "sum_ratios", "sum_powers") or "ld.global.v4.b32" in ptx, (
             "tiles need 16-byte loads"
         )
+        if variant["name"] == "sum_ratios":
+            divisions = re.findall(r"\b(?:div|rcp)\.\S*f64", ptx)
+            assert len(divisions) <= 1, "consumer cards divide slowly in float64, so only the floor is inverted"
         static = 4 * sum(map(int, re.findall(r"\.shared \.align 16 \.b32 \w+\[(\d+)\]", ptx)))
         assert static + variant["shared"] <= 47 << 10, "a launch may have 48 KiB of shared memory, less one for CUDA"
         if static:
@@ -114,6 +118,17 @@ def test_a_failed_check_warns_once_and_the_portable_path_serves(gpus, monkeypatc
         warnings.simplefilter("always")
         assert [chosen(device) for device in GPUS * 2] == [portable] * 4
     assert [each.category for each in seen] == [ObserverWarning] and "no compiler" in str(seen[0].message)
+
+
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError("full"), RuntimeError("[CUDA]: out of memory")])
+def test_a_check_that_runs_out_of_memory_is_made_again_later(gpus, monkeypatch, error):
+    check = mock.Mock(side_effect=[error, None])
+    monkeypatch.setattr(self_check, "check", check)
+    monkeypatch.setattr(backends, "_NEXT_TRY", {})
+    assert [chosen("cuda:0"), chosen("cuda:0")] == [portable, portable]
+    assert check.call_count == 1
+    backends._NEXT_TRY[GPUS[0]] -= backends.RETRY_SECONDS
+    assert chosen("cuda:0") is gpus
 
 
 def test_a_forced_path_that_fails_is_an_error(gpus, monkeypatch):

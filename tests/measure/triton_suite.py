@@ -272,6 +272,26 @@ def test_kurtosis_and_peaks_of_outputs_that_take_either_path(monkeypatch):
     assert (largest, median) == (np.abs(channels).max(), np.median(np.abs(channels).max(axis=1)))
 
 
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter shows the addresses")
+@pytest.mark.parametrize("length", [1, 3, 49, 128, 300])
+def test_no_two_atomics_of_a_block_meet_on_one_channel(monkeypatch, length):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    atomic = InterpreterBuilder.create_atomic_rmw
+    repeats = []
+
+    def counted(builder, operation, pointers, values, mask, *rest):
+        repeats.append(np.unique(pointers.data[mask.data], return_counts=True)[1].max(initial=0))
+        return atomic(builder, operation, pointers, values, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_atomic_rmw", counted)
+    tensor = torch.randn(2, 5, length)
+    peaks = torch.zeros(5)
+    cuda.power_sums(as_batch([tensor]), 1, peaks)
+    assert max(repeats) == 1
+    assert torch.equal(peaks, tensor.abs().amax((0, 2)))
+
+
 def test_the_self_check_leaves_no_trace_and_ignores_defaults(small_pieces):
     before = torch.get_rng_state()
     torch.set_default_dtype(torch.float64)

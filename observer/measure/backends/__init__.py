@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
@@ -24,6 +25,12 @@ SETTING = "OBSERVER_KERNELS"
 CHOICES = ("auto", "portable", "numba", "triton")
 
 _PROCESS = ErrorPolicy()  # a failed check holds for the whole process, so it is told once
+RETRY_SECONDS = 30.0  # after a self-check that ran out of memory
+_NEXT_TRY: dict[torch.device, float] = {}
+
+
+class _NoRoom(Exception):
+    """A device had too little free memory for the self-check."""
 
 
 class Follow(Protocol):
@@ -104,8 +111,26 @@ def _triton(device: torch.device) -> Backend | Exception:
         self_check.check(device)
     except Exception as error:  # Triton may be missing, or fail to compile, load or launch
         raise_if_from_outside(error)
+        if _is_out_of_memory(error):
+            raise _NoRoom from None  # `cache` keeps no exception, so the check is made again
         return error
     return cuda
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Torch's allocator has a class for it. The driver, as when it loads a kernel, only says so."""
+    return isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in str(error).lower()
+
+
+def _triton_if_there_is_room(device: torch.device) -> Backend | Exception:
+    """A full device says nothing about the kernels. The portable backend serves it until the next try."""
+    if time.monotonic() < _NEXT_TRY.get(device, 0.0):
+        return portable
+    try:
+        return _triton(device)
+    except _NoRoom:
+        _NEXT_TRY[device] = time.monotonic() + RETRY_SECONDS
+        return portable
 
 
 def _suits_triton(device: torch.device) -> bool:
@@ -127,7 +152,7 @@ def chooser(errors: ErrorPolicy) -> Callable[[torch.device], Backend]:
 
     def choose(device: torch.device) -> Backend:
         if (setting == "auto" and _suits_triton(device)) or (setting == "triton" and _is_forced_to_triton(device)):
-            backend = _triton(device)
+            backend = _triton_if_there_is_room(device)
             if not isinstance(backend, Exception):
                 return backend
             if setting == "triton":

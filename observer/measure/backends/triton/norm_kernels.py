@@ -123,17 +123,41 @@ def sum_ratios(table, first_row, rows, sums, first_sum, moments, KIND: tl.conste
     )
     correction = 1 - _power(tl.load(moment + 3).to(tl.float64, bitcast=True), step)
     floor = tl.load(moment + 4).to(tl.float64, bitcast=True) * correction
-    squares, ratios = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64)
+    # Consumer cards are slow in float64, above all at dividing, so g / v is taken in float32. The floor may be too
+    # small for that format, and is applied by its reciprocal.
+    narrow_floor = floor.to(tl.float32)
+    over_floor = 1 / floor
+    squares = tl.zeros([BLOCK], tl.float64)
+    ratios = tl.zeros([BLOCK], tl.float64)
     for start in range(0, end, BLOCK):
         places = start + tl.arange(0, BLOCK)
         inside = (places >= begin) & (places < end)
-        g = tl.where(inside, decode(tl.load(gradient + places, mask=inside), KIND), 0.0).to(tl.float64)
-        v = tl.where(inside, decode(tl.load(second + places, mask=inside), KIND), 1.0).to(tl.float64)
-        squares += g * g
-        ratios += g * g / tl.where(v < floor, floor, v)
+        g = tl.where(inside, decode(tl.load(gradient + places, mask=inside), KIND), 0.0)
+        v = tl.where(inside, decode(tl.load(second + places, mask=inside), KIND), 1.0)
+        wide = g.to(tl.float64)
+        squares += wide * wide
+        ratios += wide * tl.where(v <= narrow_floor, wide * over_floor, (g / v).to(tl.float64))
     result = sums + 2 * (first_sum + tl.program_id(0))
     tl.store(result, tl.sum(squares))
     tl.store(result + 1, tl.sum(ratios) * correction)
+
+
+@triton.jit
+def _larger(one, other):
+    return tl.maximum(one, other)
+
+
+@triton.jit
+def _raise_peaks(peaks, largest, first, width, length):
+    """One atomic for each unit among the columns from `first` on. Atomics on one address would wait for each other."""
+    lanes = tl.arange(0, COLUMNS)
+    in_unit = (first + lanes) % length
+    if length > 1:
+        # A running maximum, which starts again with each unit since the unit's number is the upper half of the key.
+        keys = ((first + lanes) // length - first // length).to(tl.int64) << 32 | largest.to(tl.int64)
+        largest = (tl.associative_scan(keys, 0, _larger) & 0x7FFFFFFF).to(tl.int32)
+    is_last = (first + lanes < width) & ((in_unit == length - 1) | (lanes == COLUMNS - 1))
+    tl.atomic_max(peaks + (first + lanes) // length, largest, mask=is_last, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["address", "height", "units", "length"])
@@ -159,7 +183,7 @@ def sum_powers(address: tl.int64, height: tl.int64, units: tl.int64, length: tl.
             squares = offsets * offsets
             first, second = first + offsets, second + squares
             third, fourth = third + squares * offsets, fourth + squares * squares
-        tl.atomic_max(peaks + columns // length, tl.max(largest, 0), mask=columns < width, sem="relaxed")
+        _raise_peaks(peaks, tl.max(largest, 0), block % across * COLUMNS, width, length)
     result = sums + 5 * tl.program_id(0)
     tl.store(result, origin)
     tl.store(result + 1, tl.sum(first))
