@@ -14,6 +14,7 @@ import torch
 
 from observer.credentials import masked
 from observer.errors import SetupError
+from observer.forward.hooks import is_capturing
 from observer.measure.functions import is_number
 from observer.record.data import SCALAR
 from observer.record.metrics import LABELS, LOSS
@@ -56,6 +57,11 @@ def checked_extras(extras: Any, activations: bool) -> frozenset[str]:
     return frozenset(
         name for name in EXTRAS if {name, "all"} & set(names) or (activations and name in WITH_ACTIVATIONS)
     )
+
+
+def check_not_capturing() -> None:
+    if is_capturing(None):
+        raise SetupError("This call waits for its result, which a CUDA graph cannot hold. Make it outside the capture.")
 
 
 def check_loss(loss: Any) -> None:

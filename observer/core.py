@@ -15,16 +15,19 @@ from torch import nn
 
 from observer import calls, checks
 from observer import signals as built_in_signals
-from observer.calls import Calls, Clock, check_step, functions
+from observer.calls import Calls, check_step, functions
 from observer.calls.queries import take_snapshot
+from observer.drivers.following import Following
 from observer.errors import ErrorPolicy, RanksError, SetupError
+from observer.forward.hooks import is_capturing
 from observer.health import Monitor, Thresholds
 from observer.loop import lifetime
 from observer.loop.batches import KeptBatches
+from observer.loop.count import CallCount
 from observer.loop.delivery import Delivery
 from observer.loop.recorder import Recorder
 from observer.loop.schedule import Schedule
-from observer.loop.step import Turn
+from observer.loop.timeline import Driver, Mode, Note, Timeline
 from observer.loop.verdict import Verdicts
 from observer.measure.eager import eager
 from observer.model.matching import Classes, Targets
@@ -57,14 +60,14 @@ class _Watched(Generic[T]):
         self._name = name
 
     def __get__(self, observer: Observer | None, owner: type) -> T:
-        return self if observer is None else getattr(observer.recorder.observed, self._name)  # type: ignore[return-value]
+        return self if observer is None else getattr(observer._observed, self._name)  # type: ignore[return-value]
 
     @eager
     def __set__(self, observer: Observer, value: T) -> None:
-        observer.recorder.observed.assign(self._name, value if self._name == "dataset" else _kept(value))
+        observer._observed.assign(self._name, value if self._name == "dataset" else _kept(value))
         if not observer._lifetime.is_closed:
             with suppress(SetupError):  # the targets for a new model may still be to come
-                observer.recorder.attach()
+                observer._following.refresh()
 
 
 def _get(method: Callable[Concatenate[Calls, P], T]) -> Callable[Concatenate[Observer, P], T]:
@@ -72,6 +75,7 @@ def _get(method: Callable[Concatenate[Calls, P], T]) -> Callable[Concatenate[Obs
 
     @wraps(method)
     def call(observer: Observer, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        checks.check_not_capturing()
         return method(observer._calls, *args, **kwargs)
 
     return eager(call)
@@ -82,10 +86,12 @@ def _log(method: Callable[Concatenate[Calls, P], None]) -> Callable[Concatenate[
 
     @wraps(method)
     def call(observer: Observer, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if is_capturing(observer._errors):
+            return
         observer._join_run()
         observer._lifetime.note_call()
         try:
-            with observer.recorder.lockstep.in_call():
+            with observer._recorder.lockstep.in_call():
                 method(observer._calls, *args, **kwargs)
         except RanksError as error:
             observer._errors.failed("log", error)
@@ -109,8 +115,8 @@ class _LogHistograms:
 class Observer:
     """Measures a model while it trains, for Weights & Biases and a record on disk.
 
-    Call `step(loss)` once for each optimizer step, after `backward()` and before clipping; or call `watch()`
-    once; or log single things with the `log_*` methods.
+    Call `watch()` once; or call `step(loss)` in each step, once its gradients are whole; or log single things with
+    the `log_*` methods.
 
     Args:
         model: The model, with or without wrappers such as DDP and `torch.compile`. For a pipeline, its
@@ -121,11 +127,11 @@ class Observer:
         target_modules: Observe only the outermost modules whose path matches one of these.
         no_split_classes: Modules of these classes are one block each; "auto" picks the model's repeated blocks.
         every: The interval of full snapshots, in steps.
-        scaler: The GradScaler, whose scale is taken off every gradient.
+        scaler: The GradScaler. It is found without this, unless only compiled code calls it.
         activations: Also summarise each block's output and its gradient on snapshot steps.
         extras: Further signals for snapshots: "attention", "routing", "logits", "spectrum", "drift", or "all".
             `activations` turns on the first three.
-        exact_updates: Measure updates from a float32 copy of all the weights, not from samples of large ones.
+        exact_updates: Measure updates from a float32 copy of all the weights, in place of estimates for large ones.
         signals: Your own signals, by name. At each snapshot `function(module)` runs for each block, and gives a
             number, a tensor or several, or None.
         include_frozen: Count frozen floating-point parameters as weights.
@@ -230,27 +236,32 @@ class Observer:
         schedule = Schedule(int(every))
         monitor, batches = Monitor(thresholds, errors), KeptBatches(errors, self._record.batch_folder)
         self._delivery = Delivery(self._record, self._charts, monitor, schedule, on_alert, errors, batches)
-        # The integrations drive the recorder directly. It is no part of the public interface.
-        self.recorder = Recorder(observed, enabled, schedule, self._delivery)
-        self._verdicts = Verdicts(self.recorder, monitor)
+        self._observed = observed
+        self._recorder = Recorder(observed, enabled, schedule, self._delivery)
+        self._timeline = Timeline(self._recorder)
+        self._verdicts = Verdicts(self._timeline, monitor)
         this = weakref.proxy(self)
-        self._calls = Calls(self.recorder, lambda: this.function_mapping, wait=wait)
-        self._report, self._is_new = report, True
-        self._lifetime = lifetime.Lifetime(self.recorder, self._record, self._charts, self._wandb)
+        self._calls = Calls(self._timeline, lambda: this.function_mapping, wait=wait)
+        self._report = report
+        self._is_new = True
+        self._following = Following(self._timeline)
+        self._lifetime = lifetime.Lifetime(self._timeline, self._record, self._charts, self._wandb)
+        self._lifetime.undo.callback(self._following.close)
         self._join_run()
-        self.recorder.attach()
+        self._following.refresh()
         if model is not None:
-            self.recorder.count_passes()
+            self._recorder.count_passes()
 
     def _join_run(self) -> None:
         """Listen to the W&B run. If that was resumed and we were not, count on from the steps that it has."""
         lifetime.end_dropped()
-        schedule = self.recorder.schedule
+        schedule = self._recorder.schedule
         if (run := self._lifetime.join_run()) is not None and self._is_new and schedule.last_step is None:
             with self._errors.guard("log to W&B"):
-                summary, clock = runs.resumed_summary(run), self._calls.clock
+                summary = runs.resumed_summary(run)
+                count = self._timeline.count
                 schedule.next_step = runs.step_after(summary.get(named(self._name, RECORDER_AXIS)))
-                clock.step = clock.step or runs.step_after(summary.get(named(self._name, CALL_AXIS)))
+                count.step = count.step or runs.step_after(summary.get(named(self._name, CALL_AXIS)))
         self._is_new &= run is None
 
     @property
@@ -279,8 +290,9 @@ class Observer:
         Step n holds the weights and gradients before `optimizer.step()`, and the update which that call makes.
 
         Args:
-            loss: The unscaled loss.
-            step: Its number; by default one more than the last, from 0. An earlier one replaces later steps.
+            loss: The unscaled loss. By default, and in place of the last pass's alone, the sum over the step's passes.
+            step: Its number; by default one more than the last, from 0. An earlier one replaces later steps. Once the
+                same one comes again, steps are counted, and this is the axis of their charts.
             optimizer: Read only this optimizer's gradients, where several take turns within one step. Its loss is
                 also kept as `loss/{index of the optimizer}`.
             after_clipping: Label the gradients as possibly clipped.
@@ -289,17 +301,18 @@ class Observer:
         """
         self._check_open()
         checks.check_loss(loss)
-        observed = self.recorder.observed
+        observed = self._observed
+        if observed.model is None and not observed.is_searching:
+            observed.groups("both")  # which says what is missing
         only = None if optimizer is None or observed.engine() else innermost(optimizer)
         if only is not None and only not in observed.optimizers():
             raise SetupError("`optimizer` is none of this Observer's optimizers.")
-        turn = Turn(loss, only, checks.checked_metrics(metrics), after_clipping)
-        if batch is not None:
-            self._delivery.batches.add(batch)
-        if not observed.is_accumulating():
+        note = Note(check_step(step), loss, checks.checked_metrics(metrics), batch, after_clipping)
+        if observed.is_accumulating():
+            self._timeline.annotate(batch=batch)
+        else:
             self._join_run()
-            self.recorder.step(turn, check_step(step))
-            self._delivery.batches.drop_coming()
+            self._timeline.read_gradients(only, note)
 
     @eager
     def check(self) -> list[Alert]:
@@ -313,30 +326,40 @@ class Observer:
 
     @eager
     def watch(self) -> Observer:
-        """Record every step from the optimizer's hooks. Gradients are labelled as seen after clipping."""
-        self._check_open()
-        self.recorder.observed.groups("both")
-        if not self.recorder.observed.optimizers():
-            raise SetupError("watch() needs an optimizer: Observer(model, optimizer).watch().")
-        self._join_run()
-        self._take_over()
-        self.recorder.is_watching, self.recorder.owner = True, self
-        self.recorder.attach()
+        """Record every step, with no call in the loop: its loss, its gradient before clipping, and if it is skipped.
+
+        A model or an optimizer that the Observer was not given is found at the first backward pass.
+        """
+        self._watch(Mode.WATCHED)
         return self
 
+    def _watch(self, mode: Mode) -> None:
+        self._check_open()
+        if self._observed.model is not None:
+            self._observed.groups("both")
+        self._join_run()
+        self._take_over()
+        self._timeline.owner = self
+        self._following.watch(mode)
+
     def _take_over(self) -> None:
-        """Close the Observers that watch our optimizer under our name, as when a notebook's cell runs again."""
-        optimizers = set(self.recorder.observed.optimizers())
-        for other in [earlier.recorder.owner for earlier in lifetime.OPEN] if self._directory is None else ():
-            if (
-                isinstance(other, Observer)
-                and other is not self
-                and other._name == self._name
-                and optimizers & set(other.recorder.observed.optimizers())
-            ):
+        """Close the Observers that watch the same under our name, as when a notebook's cell runs again."""
+        for earlier in list(lifetime.OPEN) if self._directory is None else ():
+            other = earlier.timeline.owner
+            if isinstance(other, Observer) and other is not self and other._name == self._name and self._is_like(other):
                 other.close()
-                if other._record.host == self._wandb.host() and self.recorder.schedule.last_step is None:
+                is_same = set(self._observed.optimizers()) & set(other._observed.optimizers())
+                if is_same and other._record.host == self._wandb.host() and self._recorder.schedule.last_step is None:
                     self.load_state_dict(other.state_dict())
+
+    def _is_like(self, other: Observer) -> bool:
+        ours = self._observed
+        theirs = other._observed
+        if other._timeline.mode is not Mode.WATCHED:
+            return False
+        if ours.has_given_optimizers():
+            return not set(ours.optimizers()).isdisjoint(theirs.optimizers())
+        return theirs.is_searching and ours.model in (None, theirs.model)
 
     @eager
     def snapshot(self, *, signals: Sequence[str] | None = None) -> Snapshot:
@@ -344,19 +367,21 @@ class Observer:
 
         The signals are "weight", "gradient" and the optimizer's state by its own names, or those in `signals`.
         """
+        checks.check_not_capturing()
         wanted = [signals] if isinstance(signals, str) else _kept(signals)
-        return take_snapshot(self.recorder.observed, self.recorder.scale, wanted)
+        return take_snapshot(self._observed, self._recorder.unscaler, wanted)
 
     @eager
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs, as plain Python values. The record is flushed up to here."""
-        self.recorder.catch_up()
-        state = {"version": STATE_VERSION, "next_call_step": self._calls.clock.next_step}
-        return (
-            state
-            | self.recorder.state_dict()
-            | {"record": self._record.state_dict(), "charts": self._charts.state_dict()}
-        )
+        self._timeline.catch_up()
+        return {
+            "version": STATE_VERSION,
+            "next_call_step": self._timeline.count.next_step,
+            **self._recorder.state_dict(),
+            "record": self._record.state_dict(),
+            "charts": self._charts.state_dict(),
+        }
 
     @eager
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -366,8 +391,9 @@ class Observer:
             raise SetupError("This is not the result of Observer.state_dict().")
         if state["version"] > STATE_VERSION:
             raise SetupError(f"This state has version {state['version']}, which needs a newer torch-observer.")
-        self.recorder.load_state_dict(state)
-        self._calls.clock = Clock(state["next_call_step"])
+        self._timeline.finish_steps()
+        self._recorder.load_state_dict(state)
+        self._timeline.count = CallCount(state["next_call_step"])
         self._charts.load_state_dict(state.get("charts", {}))
         step = state["next_call_step" if state["last_step"] is None else "next_step"]
         self._record.resume(state["record"], step, state["last_step"])
@@ -379,7 +405,7 @@ class Observer:
         if self._lifetime.is_closed:
             return
         self._calls.waits = True  # nothing would deliver a later call's values
-        self._lifetime.close()
+        self._lifetime.end(is_asked=True)
         if self._report and self._record.directory is not None and is_main_rank():
             with self._errors.guard("make its report"):
                 from observer.report.publish import write_report
@@ -402,9 +428,12 @@ class Observer:
 
     def __repr__(self) -> str:
         model = "no model" if self.model is None else type(self.model).__name__
-        state = (
-            "closed"
-            if self._lifetime.is_closed
-            else f"at step {max(self.recorder.schedule.next_step, self._calls.clock.step)}"
-        )
+        step = max(self._recorder.schedule.next_step, 0 if self._timeline.is_recording else self._timeline.count.step)
+        state = "closed" if self._lifetime.is_closed else f"at step {step}"
         return f"<Observer of {model}, {state}, {len(self._delivery.alerts)} alerts>"
+
+
+def drive(observer: Observer, driver: Driver) -> None:
+    """Have an Observer watch a loop whose steps a framework's driver numbers and ends."""
+    observer._watch(Mode.FRAMED)
+    observer._following.add(driver)

@@ -24,7 +24,7 @@ from workloads import MIB, backward, extra_memory, gpt2, resident
 
 from observer import Observer, load
 from observer.demo.gpt import SmallGPT, python_docs
-from observer.loop.forward import ForwardHooks
+from observer.forward.hooks import ForwardHooks
 from observer.measure import transfer
 from observer.measure.backends import numba as cpu
 

@@ -102,7 +102,7 @@ def test_the_five_calls_reach_wandb_with_their_keys_and_values(model, wandb_run)
     observer.log_weights_distribution()
     observer.log_gradients_distribution()
     (row,) = history(wandb_run)
-    assert row.pop("observer/step") == 0
+    assert (row.pop("observer/step"), row.pop("observer/rows_ahead")) == (0, 1)
     for group, module in {"total_model": model, "0": model[0], "2": model[2]}.items():
         for signal in ("weight", "gradient"):
             values = flat(each if signal == "weight" else each.grad for each in module.parameters())
@@ -228,7 +228,6 @@ def test_a_layer_outside_the_optimizer_stays_scaled_after_unscale():
         (lambda o: Observer(o.model, every=0), "from 1 up"),
         (lambda o: Observer(o.model, name="../up"), "may hold letters"),
         (lambda o: Observer(o.model, sinks=[print]), r"log\(values, step\)"),
-        (lambda o: o.watch(), "needs an optimizer"),
         (lambda o: o.step(torch.ones(3)), r"loss\.mean"),
         (lambda o: o.load_state_dict({}), "state_dict"),
     ],

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sized
 from functools import lru_cache
 from numbers import Integral
 from operator import index
@@ -16,18 +15,21 @@ from torch import nn
 from observer.calls import functions
 from observer.calls.queries import Distributions, FirstPass, Query, query_of
 from observer.errors import ErrorPolicy, SetupError
+from observer.loop.count import CallCount
 from observer.loop.delivery import Logged
-from observer.loop.recorder import Recorder
+from observer.loop.timeline import Timeline
 from observer.measure.meter import Meter
 from observer.measure.transfer import Deferred, Transfer
 from observer.model.matching import Classes
 from observer.model.stages import Stages
 from observer.ranks import is_main_rank
 from observer.record.data import MAX_BINS, SCALAR, Figures, Snapshot, StepRecord
-from observer.record.metrics import HISTOGRAM, HISTOGRAM_AXIS, describe
+from observer.record.metrics import GIVEN_STEP, HISTOGRAM, HISTOGRAM_AXIS, describe
 from observer.signals import signal_names
 from observer.trackers.protocol import Axis, Row, Values
 from observer.trackers.wandb import WandbTracker
+
+NO_GRADIENTS = "observer finds no gradients to log. Make the call after backward(), and before zero_grad()."
 
 _NORMS: dict[object, str] = {functions.weight_norm_fn: "weight", functions.gradient_norm_fn: "gradient"}
 _TENSORS: dict[object, str] = {functions.weights_fn: "weight", functions.gradients_fn: "gradient"}
@@ -63,29 +65,8 @@ def _check_bins(bins: int, scale: str) -> None:
         raise SetupError(f"Unknown scale {scale!r}. Use one of: linear, log.")
 
 
-@dataclass
-class Clock:
-    """Counts steps for calls that are given none: logging a key again starts the next."""
-
-    step: int = 0
-    keys: set[str] = field(default_factory=set)
-
-    def tick(self, keys: Iterable[str], step: int | None) -> int:
-        keys = set(keys)
-        if step is None:
-            step = self.step + (not self.keys.isdisjoint(keys))
-        if step != self.step:
-            self.step, self.keys = step, set()
-        self.keys |= keys
-        return step
-
-    @property
-    def next_step(self) -> int:
-        return self.step + bool(self.keys)
-
-
 # For `Observer.log_histograms` on the class, which has no Observer to count its steps or to warn once.
-_CLOCKS: WeakKeyDictionary[Any, Clock] = WeakKeyDictionary()
+_COUNTS: WeakKeyDictionary[Any, CallCount] = WeakKeyDictionary()
 _ERRORS = ErrorPolicy()
 _ACTIVE_RUN = WandbTracker(_ERRORS)
 
@@ -121,13 +102,13 @@ def log_histograms(
             summaries = {key.removeprefix(section): summary for key, summary in by_key.items()}
             return _Measured(values, describe(signal, summaries), {signal: summaries})
 
-        calls._log(finish, step, first_pass.meter, transfer if scale == "log" else None)
+        calls._log(keyed, finish, step, first_pass.meter, transfer if scale == "log" else None)
         return
     values, _ = histograms()
     if values and is_main_rank():
-        clock = Clock() if (run := _ACTIVE_RUN.run) is None else _CLOCKS.setdefault(run, Clock())
+        count = CallCount() if (run := _ACTIVE_RUN.run) is None else _COUNTS.setdefault(run, CallCount())
         with errors.guard("log to W&B"):
-            _ACTIVE_RUN.log(Row(Axis(HISTOGRAM_AXIS), clock.tick(values, step), values, is_call=True))
+            _ACTIVE_RUN.log(Row(Axis(HISTOGRAM_AXIS), count.number(values, step), values, is_call=True))
 
 
 class Calls:
@@ -139,16 +120,19 @@ class Calls:
 
     def __init__(
         self,
-        recorder: Recorder,
+        timeline: Timeline,
         function_mapping: Callable[[], Mapping[str, Callable[[nn.Module], Any]]],
         *,
         wait: bool,
     ) -> None:
-        self.clock, self.waits = Clock(), wait
-        self._recorder, self._observed, self._function_mapping = recorder, recorder.observed, function_mapping
+        self.waits = wait
+        self._timeline = timeline
+        self._observed = timeline.observed
+        self._function_mapping = function_mapping
 
     def _query(self, signal: str, strategy: str, no_split_classes: Classes) -> Query:
-        return query_of(self._observed, self._recorder.scale, self._observed.groups(strategy, no_split_classes), signal)
+        groups = self._observed.groups(strategy, no_split_classes)
+        return query_of(self._observed, self._timeline.recorder.unscaler, groups, signal)
 
     def _function(self, name: str) -> Callable[[nn.Module], Any]:
         if name not in self._function_mapping():
@@ -240,27 +224,42 @@ class Calls:
     # Logging
 
     def _log(
-        self, measured: Deferred[_Measured], step: int | None, meter: Meter, transfer: Transfer | None = None
+        self,
+        calls: Collection[Hashable],
+        measured: Deferred[_Measured],
+        step: int | None,
+        meter: Meter,
+        transfer: Transfer | None = None,
     ) -> None:
-        """Log for the present step. Given the `transfer` of results that may still be on a device, it need not wait."""
-        current, ended = self._recorder.current_step() or (None, False)
-        taken = {"weight", "gradient"} if self._recorder.last_was_snapshot else set()
+        """Log for the present step. Given the `transfer` of results that may still be on a device, it need not wait.
+
+        `calls` tells this call from the loop's others, and is the same when the loop makes it again.
+        """
+        timeline = self._timeline
+        recorder = timeline.recorder
+        current, ended = timeline.current_step() or (None, False)
+        number = timeline.count.number(calls, current if step is None else step)
+        given = recorder.schedule.given_number if step is None and current is not None else None
+        scalars = {} if given is None else {GIVEN_STEP: float(given)}
+        taken = {"weight", "gradient"} if recorder.last_was_snapshot else set()
 
         def logged() -> Logged:
             values, figures, summaries = measured()
-            number = self.clock.tick(values, current if step is None else step)  # calls are delivered in their order
             if ended and number == current:  # what the recorder read, at the right moment, must stand
                 figures = {key: new for key, new in figures.items() if key[1] != "norm" and key[0] not in taken}
                 summaries = {signal: new for signal, new in summaries.items() if signal not in taken}
-            return Logged(values, StepRecord(number, {}, figures, summaries))
+            return Logged(values, StepRecord(number, scalars, figures, summaries), is_alone=current is None)
 
-        delivery = self._recorder.delivery
         # Merging shards takes every rank, and the W&B run finishes on the first alone.
         if self.waits or transfer is None or meter.shard_group is not None:
-            delivery.deliver_calls(wait=True)
-            delivery.send_call(logged())
+            recorder.delivery.deliver_calls(wait=True)
+            recorder.delivery.send_call(logged())
         else:
-            delivery.send_later(transfer, logged)
+            recorder.delivery.send_later(transfer, logged)
+
+    def _warn_if_empty(self, signal: str, found: Sized) -> None:
+        if signal == "gradient" and not found and self._observed.engine() is None:
+            self._observed.errors.warn("no gradients", NO_GRADIENTS)
 
     def _log_norm(self, query: Query, prefix: str, norm_type: float, normalize: bool, step: int | None) -> None:
         p, step = functions.check_norm_type(norm_type), check_step(step)
@@ -268,10 +267,11 @@ class Calls:
 
         def finish() -> _Measured:
             norms, shown = (reading().group_norms(query.groups, p, normalize=mean) for mean in (False, normalize))
+            self._warn_if_empty(query.signal, norms.groups)
             values = dict(zip(_keys(prefix, shown.groups), shown.values.tolist(), strict=True))
             return _Measured(values, {(query.signal, "norm" if p == 2 else f"norm_{p:g}"): norms}, {})
 
-        self._log(finish, step, query.meter, transfer)
+        self._log([(prefix, query.groups.names[:1])], finish, step, query.meter, transfer)
 
     def log_gradient_norm(
         self,
@@ -321,7 +321,7 @@ class Calls:
                 figures[signal, name] = Figures.of({group: by_group[group][name] for group in by_group})
             for group, statistics in by_group.items():
                 values |= {f"{section}{signal}/{group}/{name}": statistics[name] for name in ("mean", "std", "median")}
-        self._log(lambda: _Measured(values, figures, {}), step, query.meter)
+        self._log([(section, strategy)], lambda: _Measured(values, figures, {}), step, query.meter)
 
     def log_distribution(
         self,
@@ -346,10 +346,13 @@ class Calls:
 
         def finish() -> _Measured:
             by_group, summaries = histograms()
+            self._warn_if_empty(signal, summaries)
             values = {f"{section}{name}/{desc}{group}": histogram for group, histogram in by_group.items()}
             return _Measured(values, describe(signal, summaries), {signal: summaries})
 
-        self._log(finish, step, first_pass.meter, transfer if scale == "log" else None)
+        self._log(
+            [(section, name, desc, strategy)], finish, step, first_pass.meter, transfer if scale == "log" else None
+        )
 
     def log_weights_distribution(
         self,

@@ -19,11 +19,11 @@ from observer.measure.readings import ABSENT, UNREADABLE, Reading
 from observer.measure.transfer import Deferred, Transfer, once
 from observer.model.engine import Phase
 from observer.model.groups import Groups
-from observer.model.loss_scale import LossScale
 from observer.model.observed import Observed
 from observer.model.sharding import meter_for
 from observer.model.sharding.pipeline import AcrossStages, WholeModel
 from observer.model.stages import Stages
+from observer.model.unscaler import Unscaler
 from observer.record.data import Histogram, Snapshot, log_histogram
 from observer.signals import signal_names
 from observer.signals.optimizer_state import read_state
@@ -116,7 +116,7 @@ class Query:
     """The weights, or the true gradients, of some groups."""
 
     observed: Observed
-    scale: LossScale
+    scale: Unscaler
     groups: Groups
     signal: str  # "weight" or "gradient"
 
@@ -186,7 +186,7 @@ class PipelineQuery(Query):
         return AcrossStages(self.observed.errors, self.whole, self.stage.meter)
 
 
-def query_of(observed: Observed, scale: LossScale, groups: Groups, signal: str) -> Query:
+def query_of(observed: Observed, scale: Unscaler, groups: Groups, signal: str) -> Query:
     """A query about the whole model, of which this rank has these groups."""
     observed.warn_if_one_stage()
     query = Query(observed, scale, groups, signal)
@@ -196,7 +196,7 @@ def query_of(observed: Observed, scale: LossScale, groups: Groups, signal: str) 
     return PipelineQuery(observed, scale, whole.groups, signal, query, whole)
 
 
-def take_snapshot(observed: Observed, scale: LossScale, signals: Sequence[str] | None) -> Snapshot:
+def take_snapshot(observed: Observed, scale: Unscaler, signals: Sequence[str] | None) -> Snapshot:
     """Summaries of the weights, the gradients and the optimizer's state, in one transfer."""
     groups, optimizers, transfer, known = observed.groups("both"), observed.optimizers(), Transfer(), signal_names()
     wanted = [signal for signal in ("weight", "gradient") if signals is None or signal in signals]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from observer.core import Observer
+from observer.core import Observer, drive
+from observer.loop.timeline import Driver
 
 DEEPSPEED = (
     "observer records nothing under Lightning's DeepSpeed strategy. Use DDP or FSDP, or remove the callback. It does "
@@ -25,18 +26,16 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def step_axis(key: str, offset: int, *, framework_logs: bool) -> dict[str, Any]:
-    """The options that chart against a framework's step key.
-
-    A framework that logs to W&B would overwrite that key in a row that we left open, so ours are closed at once.
-    """
+    """The options that chart against a framework's step key. If the framework logs to W&B, rows are free to take."""
     return {"step_key": key, "step_offset": offset, "commit": "always" if framework_logs else "auto"}
 
 
-def start(found: Mapping[str, Any], options: Mapping[str, Any], state: dict[str, Any] | None) -> Observer:
+def start(
+    driver: Driver, found: Mapping[str, Any], options: Mapping[str, Any], state: dict[str, Any] | None
+) -> Observer:
     """An Observer of what a callback `found`, where the user's `options` do not say otherwise, resumed from `state`."""
     observer = Observer(**{**found, **options})
     if state is not None:
         observer.load_state_dict(state)
-    # The first step may be recorded from inside `optimizer.step`, which is too late for that call's hooks.
-    observer.recorder.attach(recording=True)
+    drive(observer, driver)
     return observer

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import json
-from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-import torch
-
 from observer.core import Observer
+from observer.drivers.discovery import callers
+from observer.drivers.patches import wrap_method
 from observer.errors import ErrorPolicy, SetupError
-from observer.integrations.bad_steps import BadSteps
+from observer.integrations.frame import Frame
 from observer.integrations.options import checked, start, step_axis
-from observer.loop.methods import wrap_method
 from observer.model.engine import engine_of
 from observer.model.sharding.refused import refuse
 
@@ -30,10 +28,7 @@ except ImportError as error:
 __all__ = ["ObserverCallback"]
 
 STEP_KEY = "train/global_step"
-AFTER_CLIPPING = (
-    "observer could not reach this Trainer's training_step, so it records no loss, and reads the gradients "
-    "after clipping. They are labelled so."
-)
+NO_BATCHES = "observer could not reach this Trainer's training_step, so it keeps no batches."
 CANNOT_SKIP = (
     'Under DeepSpeed, `on_bad_step` must be "warn": the engine has stepped by the time the Trainer has a loss. '
     "DeepSpeed skips a step with an overflow by itself."
@@ -41,38 +36,15 @@ CANNOT_SKIP = (
 
 
 def _calling_trainer(state: TrainerState) -> Trainer | None:
-    """The Trainer whose event is being handled, which Transformers does not pass to callbacks.
-
-    This and `_tap` are all that relies on how the Trainer works inside.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, Trainer) and owner.state is state:
-                return owner
-        frame = frame.f_back
-    return None
+    """The Trainer whose event is being handled, which Transformers does not pass to callbacks."""
+    return next((owner for owner in callers() if isinstance(owner, Trainer) and owner.state is state), None)
 
 
-def _tap(trainer: Trainer, after: Callable[[Any, Any, bool], None], failed: Callable[[], None]) -> Callable[[], None]:
-    """Call `after(inputs, loss, is_last)` for each micro-batch, between backward and clipping, where no event fires.
-
-    If the micro-batch raises, call `failed()`. Returns the function that undoes it.
-    """
-
-    def training_step(call: partial[Any]) -> Any:
-        inputs = call.args[1] if len(call.args) > 1 else call.keywords.get("inputs")
-        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # the Trainer may take the labels out
-        try:
-            loss = call()
-        except BaseException:
-            failed()
-            raise
-        after(inputs, loss, trainer.accelerator.sync_gradients)
-        return loss
-
-    return wrap_method(trainer, "training_step", training_step)
+def _with_batch(frame: Frame, training_step: partial[Any]) -> Any:
+    """No event shows the micro-batches."""
+    inputs = training_step.args[1] if len(training_step.args) > 1 else training_step.keywords.get("inputs")
+    frame.add_batch(inputs)
+    return training_step()
 
 
 class ObserverCallback(TrainerCallback):
@@ -92,14 +64,13 @@ class ObserverCallback(TrainerCallback):
 
     def __init__(self, *, keep_batches: bool = False, on_bad_step: str = "warn", **options: Any) -> None:
         self.observer: Observer | None = None
-        self._options, self._bad_steps = checked(options), BadSteps(keep_batches, on_bad_step)
+        self._options = checked(options)
+        self._frame = Frame(keep_batches, on_bad_step)
         self._errors = ErrorPolicy(strict=bool(options.get("strict")))
         # Under the class's own name, the Trainer could replace this callback with one that has lost its options.
         self._key = "/".join(filter(None, ("observer", options.get("name"))))
         self._live: Observer | None = None
-        self._untap: Callable[[], None] | None = None
-        self._loss: torch.Tensor | None = None  # the sum over this step's micro-batches so far
-        self._recorded = False  # whether this step has been
+        self._undo = ExitStack()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -113,7 +84,7 @@ class ObserverCallback(TrainerCallback):
             saved |= {"next_step": state.global_step, "last_step": state.global_step - 1 if state.global_step else None}
         trainer = _calling_trainer(state)
         if args.deepspeed or getattr(kwargs["optimizer"], "__module__", "").endswith("deepspeed"):
-            if self._bad_steps.options["on_bad_step"] != "warn":
+            if self._frame.on_bad_step != "warn":
                 raise SetupError(CANNOT_SKIP)
             try:
                 if trainer is None or engine_of(trainer.model_wrapped, self._errors) is None:
@@ -127,35 +98,26 @@ class ObserverCallback(TrainerCallback):
             "scheduler": kwargs["lr_scheduler"],
         }
         from_trainer |= step_axis(STEP_KEY, 1, framework_logs=_logs_to_wandb(args, trainer))
-        self.observer = self._live = start(from_trainer, self._options, saved)
-        if trainer is not None:
-            self._untap = _tap(trainer, partial(self._after_backward, state), partial(self._save, state))
+        self.observer = self._live = start(self._frame, from_trainer, self._options, saved)
+        self._undo.callback(self._live.close)
+        if self._frame.keep_batches and trainer is None:
+            self._errors.warn("batches", NO_BATCHES)
+        elif self._frame.keep_batches:
+            self._undo.callback(wrap_method(trainer, "training_step", partial(_with_batch, self._frame)))
 
-    def _after_backward(self, state: TrainerState, inputs: Any, loss: Any, is_last: bool) -> None:
-        if self._live is not None and not self._recorded:
-            self._bad_steps.note_batch(self._live, inputs)
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            # The Trainer has already weighted each micro-batch's loss, so they add up to the step's.
-            part = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
-            self._loss = part if self._loss is None else self._loss + part
-        if is_last and self._live is not None and not self._recorded:
-            self._live.step(self._loss, step=state.global_step)
-            self._recorded = True
-            self._bad_steps.judge(self._live)
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._frame.begin(state.global_step)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self._live is not None and not self._recorded:
-            self._errors.warn("clipped", AFTER_CLIPPING)
-            self._bad_steps.note_batch(self._live, None)
-            self._live.step(step=state.global_step, after_clipping=True)
-            self._bad_steps.judge(self._live)
+        if self._live is not None:
+            self._frame.judge(self._live)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self._loss, self._recorded = None, False
-        control.should_training_stop |= self._bad_steps.is_skipping and self._bad_steps.stops
-        self._bad_steps.reset()
+        control.should_training_stop |= self._frame.end()
         # Another callback may ask for a checkpoint after this event, so the state always names the record.
         if control.should_save or self._key not in self._saved(state):
             self._save(state)
@@ -163,7 +125,6 @@ class ObserverCallback(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._loss = None
         if control.should_save:
             self._save(state)
 
@@ -192,14 +153,8 @@ class ObserverCallback(TrainerCallback):
                 self._saved(state)[self._key] = json.dumps(self._live.state_dict())
 
     def _stop(self) -> None:
-        live, untap = self._live, self._untap
-        self._live = self._untap = self._loss = None
-        self._recorded = False
-        self._bad_steps.reset()
-        if untap is not None:
-            untap()
-        if live is not None:
-            live.close()
+        self._live = None
+        self._undo.close()
 
 
 def _logs_to_wandb(args: TrainingArguments, trainer: Trainer | None) -> bool:

@@ -56,9 +56,9 @@ class KeptBatches:
             if held.size > MOST_BYTES:
                 held.tensors, held.versions = {}, {}
 
-    def drop_coming(self) -> None:
-        """The micro-batches so far began no step, as when a closure is evaluated again."""
-        self._coming = None
+    def reopen(self, step: int) -> None:
+        """A step has further micro-batches."""
+        self._coming = self._held.pop(step, self._coming)
 
     def assign(self, step: int) -> None:
         """The micro-batches so far are this step's. Where optimizers take turns, the step keeps its first."""

@@ -13,9 +13,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from observer.errors import ErrorPolicy, raise_if_from_outside
 from observer.health import Monitor, is_rank_local, kind_of
 from observer.loop.batches import KeptBatches
+from observer.loop.losses import Number
 from observer.loop.schedule import Schedule
 from observer.loop.stages import WholeStep
 from observer.loop.step import Sliced, Step, completed
@@ -23,10 +26,9 @@ from observer.measure.readings import Reading
 from observer.measure.transfer import Transfer
 from observer.ranks import has_other_ranks, is_main_rank
 from observer.record import inlet
-from observer.record.data import Alert, StepRecord
+from observer.record.data import Alert, Figures, StepRecord
 from observer.record.storage import decode_alert
 from observer.signals.base import Results, Signal
-from observer.signals.update import Update
 from observer.trackers.charts import Charts
 from observer.trackers.protocol import Values
 
@@ -42,6 +44,7 @@ class Logged(NamedTuple):
 
     values: Values
     record: StepRecord
+    is_alone: bool = False  # no recorder measures its step, so the rules have only the calls to go by
 
 
 class _Job(NamedTuple):
@@ -64,6 +67,17 @@ def _pop(queue: deque[Any], done: object) -> None:
     """A job may deliver in its turn, and so may a signal's handler. Then the work has left its queue already."""
     if queue and queue[0] is done:
         queue.popleft()
+
+
+def _joined(earlier: StepRecord | None, later: StepRecord) -> StepRecord:
+    """The figures of two calls in one step, as a reader of the record gets them."""
+    figures = dict(earlier.figures) if earlier else {}
+    for key, new in later.figures.items():
+        old = figures.get(key)
+        figures[key] = (
+            new if old is None or old.groups == new.groups else Figures.of(dict([*old.items(), *new.items()]))
+        )
+    return StepRecord(later.step, figures=figures)
 
 
 class Delivery:
@@ -91,7 +105,8 @@ class Delivery:
         self._errors = errors
         self._jobs: deque[_Job] = deque()
         self._paused: Sliced[None] | None = None  # what remains of the work on the first waiting step
-        self._calls: deque[tuple[Transfer, Callable[[], Logged]]] = deque()  # `log_*` calls that did not wait
+        self._calls: deque[tuple[Transfer, Callable[[], None]]] = deque()  # `log_*` calls that did not wait
+        self._called: StepRecord | None = None  # all that calls have measured of a step that the rules have yet to see
         self._latest: _Delivered | None = None
         self._checked: StepRecord | None = None  # the last that the rules were shown
         self._told_early: deque[int] = deque(maxlen=64)  # the latest steps whose alerts `check()` has given
@@ -121,9 +136,13 @@ class Delivery:
         self._jobs += jobs
         completed(self._working())
 
-    def begin_step(self, number: int) -> None:
-        """Training has reached a step, so the record lists it if its figures never follow."""
-        self._do(self._writing(self._record.begin_step, number))
+    def begin_step(self, number: int, *, replaces: bool = False) -> None:
+        """Training has reached a step, so the record lists it if its figures never follow.
+
+        With `replaces`, this is a new number for the latest step.
+        """
+        self._called = None
+        self._do(self._writing(self._record.begin_step, number, replaces))
 
     def send_profile(self, profile: dict[str, Any]) -> None:
         jobs = self._writing(self._record.note, "dataset", {"profile": profile})
@@ -131,18 +150,49 @@ class Delivery:
 
     def send_call(self, logged: Logged) -> None:
         jobs = self._writing(self._record.add_call, logged.record) if logged.values and logged.record.figures else []
-        self._do(jobs + self._charting(self._charts.add_call, *logged))
+        jobs += self._charting(self._charts.add_call, logged.values, logged.record)
+        if logged.is_alone:
+            if self._called is not None and self._called.step != logged.record.step:
+                jobs.insert(0, self._checking(self._called, ()))
+                self._called = None
+            self._called = _joined(self._called, logged.record)
+        self._do(jobs)
+
+    def close_calls(self, number: int, outcome: tuple[bool, Number | None] | None) -> None:
+        """The calls of a step are over. If an optimizer's step followed, `outcome` is whether that was skipped, and
+        the loss scale."""
+        transfer = Transfer()
+        scale = None if outcome is None or outcome[1] is None else transfer.number(outcome[1])
+
+        def check() -> None:
+            called = self._called
+            if called is None or called.step != number:
+                return
+            jobs = []
+            if outcome is not None and (gradients := called.figures.get(("gradient", "norm"))) is not None:
+                # A fused optimizer is stepped all the same, and skips the step by itself.
+                overflowed = scale is not None and not np.isfinite(gradients.values).all()
+                scalars = {"skipped": float(outcome[0] or overflowed)} | ({"loss_scale": scale()} if scale else {})
+                called.scalars.update(scalars)
+                jobs = self._writing(self._record.add_call, StepRecord(number, scalars))
+            self._called = None
+            self._do([*jobs, self._checking(called, ())])
+
+        self._defer(transfer, check)
 
     def send_later(self, transfer: Transfer, logged: Callable[[], Logged]) -> None:
         """Send what a call measured once it has arrived, after that of all earlier calls."""
+        self._defer(transfer, lambda: self.send_call(logged()))
+
+    def _defer(self, transfer: Transfer, action: Callable[[], None]) -> None:
         transfer.start()
-        self._calls.append((transfer, logged))
+        self._calls.append((transfer, action))
         self.deliver_calls(wait=False)
 
     def deliver_calls(self, *, wait: bool) -> None:
         while self._calls and (wait or self._calls[0][0].arrived()):
             with self._errors.guard("log"):
-                self.send_call(self._calls.popleft()[1]())
+                self._calls.popleft()[1]()
 
     def flush(self) -> None:
         """Make what was written so far outlast the process, for a checkpoint."""
@@ -192,12 +242,12 @@ class Delivery:
         """Turn a step's results into its record, and queue the jobs that hand that on."""
         if self._latest and self._latest.step is step:
             return
-        if step.stages is not None:
+        if step.is_pipeline:
             with self._errors.guard("record a step"):
                 step = WholeStep(step, self._latest.step if self._latest else None)
         yield from self._completing()
         self._latest = results = None
-        if step.stages is None or isinstance(step, WholeStep):
+        if not step.is_pipeline or isinstance(step, WholeStep):
             with self._errors.guard("record a step"):
                 results = yield from step.results()
         if results is None:
@@ -227,13 +277,13 @@ class Delivery:
             return
         step = latest.step
         if step.late_update is not None:
-            with self._errors.guard(f"measure {Update.subject}"):
+            with self._errors.guard("measure the update"):
                 latest.late_update = step.late_update()
             step.late_update = None
         if latest.late_update is None and not latest.is_held:
             return
         results = {**latest.results, "update": latest.late_update}
-        new = yield from step.record(results, step.groups, [s for s in step.signals if isinstance(s, Update)])
+        new = yield from step.record(results, step.groups, [signal for signal in step.signals if signal.is_corrected])
         old = latest.record
         record = replace(old, figures=old.figures | new.figures, summaries=old.summaries | new.summaries)
         jobs = self._writing(self._record.add_step, new)
@@ -311,6 +361,11 @@ class Delivery:
         self._monitor.rewind(step)
         self._told_early.clear()
         self._do(self._writing(self._record.rewind, step))
+
+    def forget_steps(self) -> None:
+        """Let go of the steps, which may hold pinned memory and the model."""
+        self.waiting.clear()
+        self._paused = self._latest = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"alerts": [asdict(alert) for alert in self.alerts], "monitor": self._monitor.state_dict()}

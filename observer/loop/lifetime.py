@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 import torch
 
-from observer.loop.recorder import Recorder
+from observer.loop.timeline import Mode, Timeline
 from observer.measure.eager import eager
 from observer.measure.functions import is_number
 from observer.ranks import is_main_rank
@@ -48,17 +48,22 @@ def _numbers(data: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Itera
 class Lifetime:
     """It refers to an Observer's parts but not to the Observer, so the user alone keeps that alive."""
 
-    def __init__(self, recorder: Recorder, record: inlet.Inlet, charts: Charts, wandb: WandbTracker) -> None:
-        self.recorder = recorder
+    def __init__(self, timeline: Timeline, record: inlet.Inlet, charts: Charts, wandb: WandbTracker) -> None:
+        self.timeline = timeline
+        self.undo = ExitStack()  # of every hook and patch
+        self.number = next(_NUMBERS)  # The ranks of a sharded model must end their Observers in one order.
         self._wandb = wandb
-        self._errors = recorder.observed.errors
-        self.is_closed = self._is_finished = False
+        self._errors = timeline.errors
         self._record = record
         self._charts = charts
+        self._is_finished = False
         self._process = os.getpid()
         self._run = None
-        self.number = next(_NUMBERS)  # the ranks of a sharded model must end their Observers in one order
         OPEN.add(self)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.timeline.mode is Mode.CLOSED
 
     def join_run(self) -> Any:
         """Listen to the present W&B run. Gives it the first time, and otherwise None."""
@@ -73,28 +78,27 @@ class Lifetime:
     def user_logged(self, data: Mapping[str, Any]) -> None:
         if not self.is_closed and self._wandb.run is self._run:
             with self._errors.guard("record what you logged to W&B"):
-                self._record.add_user_row(dict(_numbers(data)))  # past the delivery, which is one thread's
+                step = self.timeline.count.optimizer_step if self.timeline.mode is Mode.IDLE else None
+                self._record.add_user_row(dict(_numbers(data)), step)  # past the delivery, which is one thread's
 
     def run_finishing(self, run: Any) -> None:
         if run is self._run:  # also after `close`, which `log_*` calls may follow
-            self._finish(self.recorder.finish_steps)
+            self._finish(self.timeline.finish_steps)
 
     def note_call(self) -> None:
         """A `log_*` call works after `close` too. It opens the record again, which must then be finished again."""
         self._is_finished = False
         OPEN.add(self)
 
-    def close(self) -> None:
-        self.is_closed = self._is_finished = True
+    def end(self, *, is_asked: bool, exchange: bool = True) -> None:
+        """Unless it `is_asked` for, the user's sinks stay open, since only they know who else writes to them."""
+        if not is_asked and (self._is_finished or os.getpid() != self._process):
+            return
+        self._is_finished = True
+        self.timeline.owner = None
         OPEN.discard(self)
-        self._finish(self.recorder.close, for_good=True)
-
-    def release(self, *, exchange: bool) -> None:
-        """As `close`, but the user's own sinks stay open, since only the user knows who else writes to them."""
-        if not self._is_finished and os.getpid() == self._process:
-            self.is_closed = self._is_finished = True
-            OPEN.discard(self)
-            self._finish(partial(self.recorder.close, exchange=exchange))
+        with self.undo:
+            self._finish(partial(self.timeline.close, exchange=exchange), for_good=is_asked)
 
     def _finish(self, end_steps: Callable[[], None], *, for_good: bool = False) -> None:
         with ExitStack() as stack:  # each part finishes, even if something before it raises
@@ -119,13 +123,13 @@ class Lifetime:
 def end_dropped() -> None:
     """End the Observers that were dropped."""
     # The ranks of a sharded model drop their Observers at different moments, so they exchange nothing.
-    for lifetime in [dropped for dropped in _DROPPED if not dropped.recorder.is_stepping()]:
+    for lifetime in [dropped for dropped in _DROPPED if not dropped.timeline.is_stepping]:
         _DROPPED.remove(lifetime)
-        lifetime.release(exchange=False)
+        lifetime.end(is_asked=False, exchange=False)
 
 
 @atexit.register  # later than the handler that ends the connections between ranks, so it runs sooner
 @eager
 def _at_exit() -> None:
     for lifetime in sorted(OPEN, key=lambda lifetime: lifetime.number):
-        lifetime.release(exchange=not hasattr(sys, "last_value"))  # which an uncaught exception sets
+        lifetime.end(is_asked=False, exchange=not hasattr(sys, "last_value"))  # which an uncaught exception sets

@@ -18,17 +18,8 @@ from observer.model.groups import Groups
 from observer.model.sharding.pipeline import WholeModel, stage_of
 from observer.record.data import TOTAL, Figures, StepRecord
 from observer.record.metrics import EVIDENCE, LOSS, describe
-from observer.signals.adam import Adam
 from observer.signals.base import Results, Signal, with_total
-from observer.signals.clipping import Clipping
-from observer.signals.drift import Drift
-from observer.signals.gradient import Gradient
-from observer.signals.optimizer_state import OptimizerState
-from observer.signals.update import Update
-from observer.signals.weight import Weight
 
-# These have a result for each parameter. Their figures are made once the results of all stages are side by side.
-BY_PARAMETER = (Gradient, Weight, Update, Clipping, Adam, OptimizerState, Drift)
 _FLAGS = ("skipped", "after_clipping")  # these results hold for the step if they do for any stage
 
 LEFT_OUT = "observer left a step out, since a stage of the pipeline could not measure it."
@@ -46,7 +37,7 @@ class _Part(NamedTuple):
 def _part(step: Step) -> _Part | None:
     with step.errors.guard("record a step"):
         if (results := completed(step.results())) is not None:
-            others = [signal for signal in step.signals if not isinstance(signal, BY_PARAMETER)]
+            others = [signal for signal in step.signals if not signal.is_by_parameter]
             record = replace(completed(step.record(results, step.groups, others)), blocks=())
             theirs = {name for name, ((signal, _), *_) in step.handles.items() if signal in others}
             kept = {name: result for name, result in results.items() if name not in theirs}
@@ -87,7 +78,7 @@ class WholeStep(Step):
 
     def _late_update_of_stage(self) -> Reading | None:
         late_update, self._stage_step.late_update, self.late_update = self._stage_step.late_update, None, None
-        with self.errors.guard(f"measure {Update.subject}"):
+        with self.errors.guard("measure the update"):
             return late_update() if late_update else None
         return None
 
@@ -106,7 +97,7 @@ class WholeStep(Step):
         return self._results
 
     def record(self, results: Results, groups: Groups, signals: Sequence[Signal]) -> Sliced[StepRecord]:
-        by_parameter = [signal for signal in signals if isinstance(signal, BY_PARAMETER)]
+        by_parameter = [signal for signal in signals if signal.is_by_parameter]
         record = yield from super().record(results, groups, by_parameter)
         if len(by_parameter) < len(signals):
             record.scalars.update(self._others.scalars)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property, reduce
 from itertools import chain
 from typing import Any, TypeVar, cast
 
@@ -15,19 +16,19 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from observer.errors import ErrorPolicy
-from observer.loop.forward import ForwardHooks
+from observer.forward.hooks import ForwardHooks
+from observer.loop.losses import TurnLoss
 from observer.measure.optimizers import held_by, is_two_pass, weights_of
 from observer.measure.readings import Reading
 from observer.measure.transfer import Deferred, Transfer
 from observer.model.groups import Groups
-from observer.model.loss_scale import LossScale
 from observer.model.observed import Observed
 from observer.model.stages import Stages
+from observer.model.unscaler import Unscaler
 from observer.record.data import Block, Figures, StepRecord
-from observer.record.metrics import describe
+from observer.record.metrics import GIVEN_STEP, describe
 from observer.signals.base import Handles, Results, Signal
-from observer.signals.loss import Loss
-from observer.signals.user_scalars import UserScalars
+from observer.signals.view import LateReading, Turn
 from observer.summary import Ints
 
 T = TypeVar("T")
@@ -43,61 +44,60 @@ def completed(work: Sliced[T]) -> T:
             return cast(T, end.value)
 
 
-@dataclass(frozen=True)
-class EarlyReading:
-    """Gradients that were read before it was known whether a step follows, and of which optimizer."""
-
-    groups: Groups
-    reading: Deferred[Reading]
-    is_snapshot: bool
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One call of `Observer.step()`. Where optimizers take turns, a step has several."""
-
-    loss: float | torch.Tensor | None = None
-    optimizer: Optimizer | None = None  # None stands for all of them
-    metrics: Mapping[str, float | torch.Tensor] = field(default_factory=dict)
-    after_clipping: bool = False
-    early: EarlyReading | None = None  # to use in place of the gradients as they are now
+class State(Enum):
+    READ = auto()  # the gradients of its latest turn are read, and no optimizer has used them
+    APPLIED = auto()
+    DISCARDED = auto()  # it is bad, and optimizers that step from here on find no gradients
+    ENDED = auto()
 
 
 @dataclass(eq=False)
 class Step:
-    """Takes the signals through their phases, and is what they see of the step. Only `results` waits."""
+    """Takes the signals through their phases. It implements `StepView`. Only `results` waits for a device."""
 
     number: int
     is_snapshot: bool
     observed: Observed
-    scale: LossScale
+    unscaler: Unscaler
     signals: Sequence[Signal]
     groups: Groups
     blocks: tuple[Block, ...]
-    sizes: Ints  # of the whole parameters
+    sizes: Ints
     hooks: ForwardHooks | None
-    wrappers: Sequence[Any] = ()  # those around the optimizers that may move weights themselves
-    read_for: set[Optimizer | None] = field(default_factory=set)  # the optimizers of the turns so far
+    wrappers: Sequence[Any] = ()
+    given_number: int | None = None
+    state: State = State.READ
+    turns: dict[Optimizer | None, Turn] = field(default_factory=dict)
+    losses: dict[Optimizer | None, TurnLoss] = field(default_factory=dict)
+    metrics: dict[str, Deferred[float]] = field(default_factory=dict)
     stepped: set[Optimizer] = field(default_factory=set)
-    after_clipping: bool = False
+    passed_over: set[Optimizer] = field(default_factory=set)  # the optimizers whose step a scaler has skipped
     handles: dict[str, list[tuple[Signal, Deferred[Any]]]] = field(default_factory=lambda: defaultdict(list))
+    is_in_scaler: bool = False
     is_refused: bool = False  # `check()` found it bad, so unless an optimizer steps, it was skipped
-    awaits_update: bool = False  # weights may still move once it has ended, so its update is read at the next step
-    late_update: Deferred[Reading | None] | None = None  # as read after it ended; it gives None for nothing new
-    _is_abandoned: bool = False
+    awaits_update: bool = False
+    late_update: LateReading | None = None
+    _transfers: dict[Optimizer | None, list[Transfer]] = field(default_factory=dict)  # of each turn's readings
+    _is_skipped: bool = False
 
     def __post_init__(self) -> None:
         self.errors: ErrorPolicy = self.observed.errors
-        self.meter, self.optimizers = self.observed.meter(self.groups), self.observed.optimizers()
-        self.stages = model if isinstance(model := self.groups.root.module, Stages) else None
-        self.is_shared = self.meter.shard_group is not None or self.stages is not None  # with other ranks
-        self.observed.warn_if_one_stage()
+        self.meter = self.observed.meter(self.groups)
+        self.optimizers = self.observed.optimizers()
+        self.is_pipeline = isinstance(self.groups.root.module, Stages)
+        self.is_shared = self.meter.shard_group is not None or self.is_pipeline
         self.transfer = self.hooks.transfer if self.hooks else Transfer()
-        self._scaled = self.held_by(self.optimizers) if self.scale.current() is not None else None
-        self._launch(lambda signal: signal.step_began(self))
+        self._scaled = self.held_by(self.optimizers) if self.unscaler.current() is not None else None
+
+    # What signals see
+
+    def has(self, name: str) -> bool:
+        return name in self.handles
+
+    def index_of(self, optimizer: Optimizer) -> int:
+        return self.optimizers.index(optimizer)
 
     def held_by(self, optimizers: Sequence[Optimizer]) -> NDArray[np.bool_]:
-        """Which of the parameters some optimizers step; all, if there are no optimizers."""
         if not optimizers:
             return np.ones(len(self.groups.parameters), np.bool_)
         return self.groups.among(
@@ -105,72 +105,81 @@ class Step:
         )
 
     def gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor | None]:
-        """Each parameter's gradient as an optimizer has it: that of its master, if it has one."""
         held = held_by(optimizer)
         tensors = dict(zip(map(id, weights_of(optimizer, held)), held, strict=True))
         return [tensors.get(id(parameter), parameter).grad for parameter in self.groups.parameters]
 
     def new_hooks(self) -> ForwardHooks:
-        """Hooks that a signal keeps for the passes of later steps, and must remove itself."""
-        return ForwardHooks(self.observed, self.groups, self.scale, [])
+        return ForwardHooks(self.observed, self.groups, self.unscaler, [])
 
-    def _launch(self, phase: Callable[[Signal], Handles]) -> None:
-        for signal in self.signals:
+    @property
+    def is_two_pass(self) -> bool:
+        return any(map(is_two_pass, self.wrappers))
+
+    @cached_property
+    def signal_names(self) -> set[str]:
+        return {metric.signal for signal in self.signals for metric in signal.metrics}
+
+    # Its phases
+
+    def _launch(self, phase: Callable[[Signal], Handles], signals: Sequence[Signal] | None = None) -> None:
+        for signal in self.signals if signals is None else signals:
             try:
                 for name, handle in phase(signal).items():
                     self.handles[name].append((signal, handle))
             except Exception as error:
                 self.errors.failed(f"measure {signal.subject}", error)
 
-    def gradients_ready(self, turn: Turn) -> None:
-        if (early := turn.early) and (early.groups is not self.groups or early.is_snapshot != self.is_snapshot):
-            turn = replace(turn, early=None, after_clipping=True)
-        self.read_for.add(turn.optimizer)
-        self.after_clipping |= turn.after_clipping
-        self._launch(lambda signal: signal.gradients_ready(self, turn))
+    def begin(self) -> None:
+        self._launch(lambda signal: signal.step_began(self))
 
-    def add_numbers(self, turn: Turn) -> None:
-        """Take the loss and the metrics of a call that came after the gradients were read."""
-        self._launch(
-            lambda signal: signal.gradients_ready(self, turn) if isinstance(signal, Loss | UserScalars) else {}
-        )
+    def take_turn(self, turn: Turn, transfers: list[Transfer]) -> None:
+        """A turn replaces an earlier one of the same optimizer, whose `transfers` are then never sent."""
+        self.turns[turn.optimizer] = turn
+        self._transfers[turn.optimizer] = transfers
+        self.state = State.READ
+        self._launch(lambda signal: signal.gradients_ready(self, turn))
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         self._launch(lambda signal: signal.before_optimizer(self, optimizer))
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         self.stepped.add(optimizer)
+        self.state = State.APPLIED
         self._launch(lambda signal: signal.after_optimizer(self, optimizer))
 
-    def has_read(self, optimizer: Optimizer) -> bool:
-        """Whether the step holds the gradients that an optimizer is about to use."""
-        return optimizer not in self.stepped and bool(self.read_for & {None, optimizer})
+    def has_turn(self, optimizer: Optimizer | None) -> bool:
+        return None in self.turns or optimizer in self.turns
 
-    @property
-    def is_two_pass(self) -> bool:
-        """Whether the weights may have been moved aside, and the gradients be replaced, until an optimizer steps."""
-        return any(map(is_two_pass, self.wrappers))
+    def is_done_with(self, optimizer: Optimizer) -> bool:
+        return optimizer in self.stepped or optimizer in self.passed_over
 
     @property
     def is_complete(self) -> bool:
-        """Whether every optimizer has stepped."""
-        return self.stepped.issuperset(self.optimizers)
+        """Whether every optimizer has had its step."""
+        return len(self.stepped | self.passed_over) >= len(self.optimizers)
 
-    def overflowed(self) -> bool:
-        """Whether a GradScaler skips this step. It waits for the gradients."""
-        if self._scaled is None or "gradient" not in self.handles:
-            return False
-        return not np.isfinite(self._result("gradient").norms[self._scaled]).all()
+    def collect(self, signals: Sequence[Signal]) -> None:
+        """Let some signals launch their last work, on the turns as they now are."""
+        for transfer in chain.from_iterable(self._transfers.values()):
+            self.transfer.adopt(transfer)
+        self._launch(lambda signal: signal.step_ended(self), signals)
 
-    def end(self, *, abandoned: bool) -> None:
-        """Launch the last work and the transfer. A step is `abandoned` if the next begins before it is complete."""
-        self._is_abandoned = abandoned and bool(self.optimizers) and not self.stepped
-        self._launch(lambda signal: signal.step_ended(self))
+    def end(self, *, is_final: bool) -> None:
+        """Launch the last work and the transfer. If it `is_final`, an optimizer that has not stepped never will."""
+        is_given_up = is_final or self.is_refused or bool(self.passed_over)
+        self._is_skipped = is_given_up and bool(self.optimizers) and not self.stepped
+        self.awaits_update |= any(signal.awaits_weights(self) for signal in self.signals if signal.is_corrected)
+        self.collect(self.signals)
         if hooks := self.hooks:
             hooks.remove()
             hooks.warn_if_unused()
             self._launch(lambda signal: hooks.collectors.get(signal, dict)())
         self.transfer.start()
+        self.losses = {}  # They hold the graph.
+        self.state = State.ENDED
+
+    # Its results
 
     def _result(self, name: str) -> Any:
         values = [handle() for _, handle in self.handles[name]]
@@ -180,8 +189,13 @@ class Step:
         """Wait for all that was launched. Without its gradients a step is no step, and has no results."""
         if "gradient" not in self.handles:
             return None
-        results = {"gradient": self._result("gradient"), "after_clipping": self.after_clipping}
-        results["skipped"] = self._is_abandoned or self.overflowed()
+        gradients = self._result("gradient")
+        overflowed = self._scaled is not None and not np.isfinite(gradients.norms[self._scaled]).all()
+        results = {
+            "gradient": gradients,
+            "after_clipping": any(turn.is_labelled or turn.looks_clipped() for turn in self.turns.values()),
+            "skipped": self._is_skipped or overflowed,
+        }
         for name, ((signal, _), *_) in self.handles.items():
             try:
                 results[name] = results[name] if name in results else self._result(name)
@@ -198,6 +212,8 @@ class Step:
     def record(self, results: Results, groups: Groups, signals: Sequence[Signal]) -> Sliced[StepRecord]:
         """The figures of some signals."""
         record = StepRecord(self.number, blocks=self.blocks)
+        if self.given_number is not None:
+            record.scalars[GIVEN_STEP] = float(self.given_number)
         for signal in signals:
             try:
                 for name, statistic, values in signal.finish(results, groups):

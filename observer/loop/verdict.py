@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import defaultdict
 from typing import Any, cast
 
 import torch.distributed as dist
 
 from observer.errors import SetupError
 from observer.health import Monitor, kind_of
-from observer.loop.recorder import Recorder
 from observer.loop.stages import WholeStep
 from observer.loop.step import Step, completed
+from observer.loop.timeline import Timeline
 from observer.measure.shard_group import ShardGroup
 from observer.model.engine import Phase
 from observer.ranks import has_other_ranks
 from observer.record.data import Alert, StepRecord
-from observer.signals.gradient import Gradient
-from observer.signals.loss import Loss
-from observer.signals.loss_scale import LossScale
-from observer.signals.weight import Weight
 
 NEW_LEVEL = (
     "observer.check() has reported a spike in {} steps in a row. It now lets such steps pass, since the loss or the "
     "gradient may have moved for good, as after a change of data."
 )
-MISPLACED = "Call check() between observer.step() and optimizer.step()."
+MISPLACED = "Call check() between observer.step() and optimizer.step(), or under watch(), after backward()."
 AFTER_ENGINE = (
     "check() must come before DeepSpeed's engine.step(). Accelerate makes that call inside its backward(), so use "
     "on_alert there."
@@ -38,13 +35,14 @@ NO_OPTIMIZER = (
 
 def _early_record(step: Step) -> StepRecord | None:
     """The figures that are known before the optimizer's step. It waits for them."""
-    signals = [signal for signal in step.signals if isinstance(signal, Loss | Gradient | Weight | LossScale)]
+    signals = [signal for signal in step.signals if signal.is_checked]
     early = copy.copy(step)
     early.signals = signals
-    early.handles = {name: pairs for name, pairs in step.handles.items() if name == "weight" or pairs[0][0] in signals}
-    for signal in (signal for signal in signals if isinstance(signal, Loss) and "losses" not in early.handles):
-        early.handles |= {name: [(signal, handle)] for name, handle in signal.step_ended(step).items()}
-    early = early if step.stages is None else WholeStep(early)
+    # The weights may have been read by the pass that copies them for the update.
+    kept = {name: list(pairs) for name, pairs in step.handles.items() if name == "weight" or pairs[0][0] in signals}
+    early.handles = defaultdict(list, kept)
+    early.collect(signals)
+    early = WholeStep(early) if step.is_pipeline else early
     results = completed(early.results())
     return None if results is None else completed(early.record(results, early.groups, signals))
 
@@ -56,24 +54,32 @@ def _of_all_ranks(alerts: list[Alert]) -> list[Alert]:
 
 
 class Verdicts:
-    def __init__(self, recorder: Recorder, monitor: Monitor) -> None:
-        self._recorder, self._monitor, self._errors = recorder, monitor, recorder.observed.errors
+    def __init__(self, timeline: Timeline, monitor: Monitor) -> None:
+        self._timeline = timeline
+        self._recorder = timeline.recorder
+        self._monitor = monitor
+        self._errors = timeline.errors
         self._latest: tuple[weakref.ref[Step], int, list[Alert]] | None = None  # a step, its turns and its alerts
         self._bad_in_a_row = self._spikes_in_a_row = 0
 
     def check(self) -> list[Alert]:
-        recorder, step = self._recorder, self._recorder.unstepped
+        recorder = self._recorder
         if not recorder.observed.optimizers():
             raise SetupError(NO_OPTIMIZER)
         if (engine := recorder.observed.engine()) and engine.phase is Phase.STEPPED and not engine.is_accumulating:
             raise SetupError(AFTER_ENGINE)
-        if recorder.observed.is_accumulating() or (step is None and recorder.lockstep.group is not None):
-            return []  # no step follows this micro-batch, or the ranks have stopped recording
+        if recorder.observed.is_accumulating():  # No step follows this micro-batch.
+            return []
+        if self._timeline.is_watching:
+            self._timeline.take_from_passes()
+        step = self._timeline.step if self._timeline.awaits_optimizer else None
+        if step is None and recorder.lockstep.group is not None:  # The ranks have stopped recording.
+            return []
         if step is None:
             raise SetupError(MISPLACED)
-        if self._latest is None or self._latest[0]() is not step or self._latest[1] != len(step.read_for):
+        if self._latest is None or self._latest[0]() is not step or self._latest[1] != len(step.turns):
             alerts = self._judge(step)
-            self._latest, step.is_refused = (weakref.ref(step), len(step.read_for), alerts), bool(alerts)
+            self._latest, step.is_refused = (weakref.ref(step), len(step.turns), alerts), bool(alerts)
             if alerts:  # a run that has gone bad for good must not fill the record with alerts
                 is_news = self._bad_in_a_row <= self._monitor.thresholds.patience
                 recorder.delivery.tell_early(StepRecord(step.number), alerts if is_news else [])
@@ -86,10 +92,7 @@ class Verdicts:
             with self._errors.guard("check a step for findings"):
                 alerts.extend(self._monitor.preview(record) if (record := _early_record(step)) else ())
 
-        self._recorder.within_step(preview)
-        # A step that a GradScaler skips may have ended, and have raised its alerts already.
-        raised = {alert.kind: alert for alert in self._recorder.delivery.alerts if alert.step == step.number}
-        alerts = [raised.get(alert.kind, alert) for alert in alerts]
+        self._timeline.within_step(preview)
         if has_other_ranks():
             with self._errors.guard("agree with the other ranks on a step"):
                 alerts = _of_all_ranks(alerts)

@@ -42,12 +42,19 @@ class _Round:
         self._shares: list[Deferred[merging.Share]] = []
         self._results: list[Any] = []
         self._failure: Exception | None = None
+        self._elsewhere: list[Deferred[Any]] = []  # the results, if another round merges them
+
+    def take_along(self, other: _Round) -> None:
+        if not other._results:
+            other._elsewhere = [self.add(share) for share in other._shares]
 
     def add(self, share: Deferred[merging.Share]) -> Deferred[Any]:
         self._shares.append(share)
         return partial(self._result, len(self._shares) - 1)
 
     def _result(self, index: int) -> Any:
+        if self._elsewhere:
+            return self._elsewhere[index]()
         if self._failure is None and index >= len(self._results):
             shares = None
             try:

@@ -82,6 +82,15 @@ class _Parcel:
         self.uploads: list[torch.Tensor] = []  # host memory that the stream has yet to read
         self.host: torch.Tensor | None = None
         self.event: torch.cuda.Event | None = None
+        self._guests: list[tuple[_Parcel, int]] = []  # other parcels whose results go with ours, and their places
+
+    def take_along(self, other: _Parcel) -> None:
+        self._guests.append((other, self.size))
+        self.uploads += other.uploads
+        for batch in other.batches:
+            for tensor in batch:
+                self.add(tensor)
+        other.batches = []
 
     def add(self, tensor: torch.Tensor) -> int:
         """Give the place that a result will have in `host`."""
@@ -105,7 +114,11 @@ class _Parcel:
                 done += len(packed)
                 del packed
             self.event = None if stream is None else stream.record_event()
-        self.host, self.batches = host, []
+        for guest, start in self._guests:
+            guest.event = self.event
+            guest.host = host[start:]
+        self.host = host
+        self.batches = []
 
 
 class Transfer:
@@ -120,6 +133,21 @@ class Transfer:
         self.is_late = False  # whether anything was sent that arrives only later
         # For each group of ranks, the results that are still to be merged across it once they are on the host.
         self.merges: dict[object, Any] = {}
+        self._adopter: Transfer | None = None
+
+    def adopt(self, other: Transfer) -> None:
+        """Send the results of another transfer with ours, and merge them with ours. It takes no further ones."""
+        with _LOCK:
+            if other._adopter is not None:
+                return
+            other._adopter = self
+            while other._open:
+                key, parcel = other._open.popitem()
+                self._open.setdefault(key, _Parcel(parcel.stream)).take_along(parcel)
+            self._sent += other._sent
+            for group, merge in other.merges.items():
+                if self.merges.setdefault(group, merge) is not merge:
+                    self.merges[group].take_along(merge)
 
     def _parcel(self, device: torch.device) -> _Parcel:
         stream = stream_of(device)
@@ -170,6 +198,8 @@ class Transfer:
 
     def start(self) -> None:
         """Send what has been added."""
+        if self._adopter is not None:
+            self._adopter.start()
         with _LOCK:
             for key, parcel in list(self._open.items()):
                 parcel.send()

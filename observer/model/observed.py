@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,10 +14,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from observer import compat
 from observer.errors import ErrorPolicy, SetupError
 from observer.measure.meter import Meter
 from observer.measure.optimizers import MASTERS, attributes, layers_of, weights_of
 from observer.measure.quantised.weight import QuantisedWeight
+from observer.measure.transfer import is_distributed
 from observer.model.engine import DEEPSPEED_OPTIMIZER, Engine, engine_of
 from observer.model.groups import Grouper, Groups, labels
 from observer.model.matching import Classes, Targets, as_classes, as_targets
@@ -25,8 +28,8 @@ from observer.model.sharding import meter_for
 from observer.model.sharding.deepspeed import NOT_THE_ENGINE
 from observer.model.sharding.pipeline import Exchange
 from observer.model.sharding.refused import refuse
-from observer.model.stages import ONE_STAGE, as_model, is_one_stage
-from observer.model.tree import is_a, join
+from observer.model.stages import ONE_STAGE, Stages, as_model, is_one_stage
+from observer.model.tree import FSDP2, is_a, join
 from observer.record.data import TOTAL, Block
 from observer.summary import Ints
 
@@ -58,6 +61,12 @@ class Observed:
     no_split_classes: Classes = None
     scaler: Any = None
     include_frozen: bool = False
+    # The optimizers that were seen to step the model, where none was given. They number the `log_*` calls.
+    found: list[Optimizer] = field(default_factory=list)
+    is_searching: bool = False  # whether those are recorded too, as under `watch()`
+    latest_groups: Groups | None = None  # of the model as it was last looked at
+    _found_scaler: Any = None
+    _scaler_marks_losses: bool = True
     _grouper: Grouper = field(default_factory=Grouper)
     _engine: tuple[object, Engine | None] = (None, None)  # and the model that it was looked for in
     _meters: WeakKeyDictionary[Groups, tuple[list[int], Meter]] = field(default_factory=WeakKeyDictionary)
@@ -80,6 +89,11 @@ class Observed:
             setattr(self, name, old)
             self._engine, self._grouper = derived
             raise
+        if name == "model":
+            self.latest_groups = None
+        if self.has_given_optimizers():
+            self.found = []
+            self.is_searching = False
 
     def check(self, *, names: bool) -> None:
         """Raise for any mistake that shows already; with `names`, also for a target or class that matches nothing."""
@@ -106,6 +120,8 @@ class Observed:
         self.engine()
         classes = self.no_split_classes if no_split_classes is None else no_split_classes
         groups = self._grouper.groups(self.model, strategy, classes, self.target_modules, self.include_frozen)
+        if strategy == "both" and no_split_classes is None:
+            self.latest_groups = groups
         for target in groups.hidden_targets:
             self.errors.warn(
                 f"hidden {target}",
@@ -113,6 +129,23 @@ class Observed:
                 "matches, and only the outermost are observed. Remove one of the two, or use a second Observer.",
             )
         return groups
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The observed parameters, without a new look at the model."""
+        if self.latest_groups is None:
+            with suppress(SetupError):  # The targets for a new model may still be to come.
+                self.groups("both")
+        return [] if self.latest_groups is None else self.latest_groups.parameters
+
+    def hides_passes(self) -> bool:
+        """Whether a backward pass of the model can leave no trace in its gradients."""
+        if self.engine() is not None or isinstance(self.model, Stages):
+            return True
+        if self.latest_groups is None or not any(map(is_distributed, self.latest_groups.parameters[:1])):
+            return False
+        # FSDP2 keeps the gradients to itself while it is told not to reduce them.
+        sharded = (node.module for node in self.latest_groups.root.walk() if is_a(node.module, FSDP2))
+        return any(not group.reduce_grads for module in sharded for group in compat.fsdp2_param_groups(module))
 
     def meter(self, groups: Groups) -> Meter:
         """A meter for tensors that line up with the groups' parameters."""
@@ -130,7 +163,14 @@ class Observed:
         if not has_looked and self.model is not None and is_one_stage(self.model):
             self.errors.warn("one stage", ONE_STAGE)
 
+    def has_given_optimizers(self) -> bool:
+        return bool(self._named())
+
     def _given(self) -> list[Any]:
+        """The optimizers that are recorded."""
+        return self._named() or (self.found if self.is_searching else [])
+
+    def _named(self) -> list[Any]:
         """The optimizers as they were given; if none was, the schedulers'; under DeepSpeed, the engine."""
         if (engine := self.engine()) is not None:
             return [engine]
@@ -154,6 +194,13 @@ class Observed:
         """Each optimizer as given and unwrapped."""
         return list(zip(given := self._given(), self._unwrapped(given), strict=True))
 
+    def followed_pairs(self) -> list[tuple[Any, Optimizer]]:
+        """As `wrappers`, with the optimizers that are only counted."""
+        return self.wrappers() or [(optimizer, optimizer) for optimizer in self.found]
+
+    def followed(self) -> list[Optimizer]:
+        return self.optimizers() or self.found
+
     def is_accumulating(self) -> bool:
         """Whether Accelerate or DeepSpeed will let this micro-batch's `step()` pass without a step."""
         if (engine := self.engine()) is not None:
@@ -163,9 +210,15 @@ class Observed:
     def optimizers(self) -> list[Optimizer]:
         return list(dict.fromkeys(self._unwrapped(self._given())))
 
+    def note_scaler(self, scaler: Any, *, is_seen_in_graph: bool = True) -> None:
+        """Say which GradScaler has scaled the latest pass, if any. One that compiled code calls shows in no graph."""
+        if scaler is not None or self._scaler_marks_losses:
+            self._found_scaler = scaler
+            self._scaler_marks_losses = is_seen_in_graph
+
     def active_scaler(self) -> Any:
-        """The GradScaler that was given, or that Accelerate's optimizer holds; None if it is disabled."""
-        for scaler in (self.scaler, *attributes(self._given(), "scaler")):
+        """The GradScaler that scaled the latest pass, that was given, or that Accelerate's optimizer holds; or None."""
+        for scaler in (self._found_scaler, self.scaler, *attributes(self._given(), "scaler")):
             if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
                 return scaler
         return None

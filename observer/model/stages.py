@@ -16,7 +16,7 @@ from observer.measure.shard_group import ShardGroup
 from observer.model.tree import is_a
 
 _STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
-_SCHEDULE = ("torch.distributed.pipelining.schedules", "_PipelineSchedule")
+SCHEDULE = ("torch.distributed.pipelining.schedules", "_PipelineSchedule")
 STAGE_NAME = re.compile(r"^stage(\d+)(\.|$)")
 
 ONE_STAGE = (
@@ -28,8 +28,11 @@ ONE_STAGE = (
 class Stages(nn.Module):
     """Its children are named `stage0`, `stage1` and so on, by their place in the whole pipeline. It is never called."""
 
-    def __init__(self, stages: Sequence[Any]) -> None:
+    def __init__(self, stages: Sequence[Any], schedule: Any = None) -> None:
         super().__init__()
+        self.stages = tuple(stages)
+        self.schedule = schedule
+        self.is_in_micro_batch = False  # whether a stage is running on data, as the pipeline's driver says
         first = stages[0]
         self.indices = tuple(sorted(stage.stage_index for stage in stages))
         self.count: int = first.num_stages
@@ -48,10 +51,14 @@ class Stages(nn.Module):
         pass  # `train()` goes on to the stages
 
 
+def stages_of(schedule: Any) -> list[Any]:
+    return list(schedule._stages) if hasattr(schedule, "_stages") else [getattr(schedule, "_stage", None)]
+
+
 def as_model(given: Any) -> Any:
     """A schedule, a stage or a list of stages as a module. Anything else stays as it is."""
-    if is_a(given, _SCHEDULE):
-        given = given._stages if hasattr(given, "_stages") else given._stage
+    if is_a(given, SCHEDULE):
+        return Stages(stages_of(given), given)
     stages = given if isinstance(given, list | tuple) else [given]
     return Stages(stages) if stages and all(is_a(stage, _STAGE) for stage in stages) else given
 
@@ -67,11 +74,3 @@ def is_one_stage(model: nn.Module) -> bool:
     ours = set(map(id, model.parameters()))
     held = [stage for stage in stages if not ours.isdisjoint(map(id, stage.submod.parameters()))]
     return any(len(held) < stage.num_stages for stage in held)
-
-
-def is_micro_batch() -> bool:
-    """Whether a stage is running on data. It also runs once on stand-ins, to learn the shapes of its outputs."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "forward_one_chunk":
-        frame = frame.f_back
-    return frame is not None

@@ -81,7 +81,7 @@ class Node:
         return (parameter for node in self.walk() for held in node.own.values() for parameter in held)
 
 
-def _shards_of_gathered(modules: list[nn.Module]) -> dict[int, nn.Parameter]:
+def shards_of_gathered(modules: list[nn.Module]) -> dict[int, nn.Parameter]:
     """FSDP2 may leave a gathered stand-in in a parameter's place, as after evaluation. The shard has the gradient."""
     groups = (group for module in modules if is_a(module, FSDP2) for group in compat.fsdp2_param_groups(module))
     pairs = (pair for group in groups for pair in group.fsdp_params if hasattr(pair, "_unsharded_param"))
@@ -121,7 +121,7 @@ class Tree:
         """`stand_ins` take the places of the parameters with those ids."""
         self.model = model
         modules = list(model.modules())
-        self.root = _build(model, "", False, frozenset(), _shards_of_gathered(modules) | (stand_ins or {}))
+        self.root = _build(model, "", False, frozenset(), shards_of_gathered(modules) | (stand_ins or {}))
         self._attributes, self._parameters = list(map(vars, modules)), list(model.parameters())
         self._names, self._members, self._trainable = self._take_fingerprint()
 

@@ -93,11 +93,12 @@ class Inlet:
             worker.submit(partial(worker.keeper.follow, host, _working_directory()))
             self._host = host
 
-    def begin_step(self, step: int) -> None:
+    def begin_step(self, step: int, replaces: bool = False) -> None:
+        """With `replaces`, this is a new number for the latest step."""
         self._follow_host()
         self._step = step
         if self._has_room():
-            self._submit(Keeper.begin_step, step)
+            self._submit(Keeper.begin_step, step, replaces)
         else:
             self._drop(step, is_beginning=True)
         self._report()

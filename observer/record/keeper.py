@@ -67,7 +67,9 @@ class Keeper:
             self.site = Site(self._options, host, cwd, None if is_left else old.directory)
             self.is_written = False
 
-    def begin_step(self, step: int) -> None:
+    def begin_step(self, step: int, replaces: bool = False) -> None:
+        if replaces and self._begun:
+            self._begun.pop()
         self._begun.append(step)
         self._reach(step)
 

@@ -16,6 +16,8 @@ HISTOGRAM = "histogram"  # in place of a statistic: the summaries themselves
 EVIDENCE = "evidence"  # the signal of figures that only the rules read; their groups need not be blocks
 VALUE = "value"  # the statistic of a user's signal that gives numbers
 
+GIVEN_STEP = "step"  # the scalar that holds the user's number of a step, where they give several steps the same
+
 CALL_AXIS = "observer/step"
 LATE_CALL_AXIS = "observer/late_step"  # for calls that follow the user's own commit within a step
 HISTOGRAM_AXIS = "observer/histogram_step"  # for `Observer.log_histograms` on the class

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from observer.loop.forward import ForwardHooks
+    from observer.forward.hooks import ForwardHooks
     from observer.measure.activations import Activations, Totals
     from observer.model.groups import Groups
 

@@ -19,15 +19,16 @@ if TYPE_CHECKING:
     import torch
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 
 class Adam(Signal):
     subject = "the Adam signals"
+    is_by_parameter = True
     metrics = (Metric("gradient", "adam_rms", "Adam RMS"), Metric("gradient", "rms_over_eps", "RMS over Adam's eps"))
 
-    def after_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def after_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         from observer.measure.quantised import torchao
 
         if not step.is_snapshot:

@@ -28,8 +28,8 @@ from observer.signals.passes import (
 if TYPE_CHECKING:
     import torch
 
-    from observer.loop.forward import ForwardHooks
-    from observer.loop.operations import Call, Operation
+    from observer.forward.hooks import ForwardHooks
+    from observer.forward.operations import Call, Operation
     from observer.measure.attention import Heads
 
 _ATTENDS = re.compile(r"(Attention|Attn|MHA)\d*$")

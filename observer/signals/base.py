@@ -13,9 +13,9 @@ from observer.summary import Summary
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from observer.loop.forward import ForwardHooks
-    from observer.loop.step import Step, Turn
+    from observer.forward.hooks import ForwardHooks
     from observer.model.groups import Groups
+    from observer.signals.view import LateReading, StepView, Turn
 
 Handles: TypeAlias = Mapping[str, Callable[[], Any]]
 """Work that was launched, by name. Calling a handle waits for its result."""
@@ -58,6 +58,9 @@ class Signal:
     metrics: Sequence[Metric] = ()
     is_enabled = True  # an optional signal is False here, and turns itself on from the options
     uses_hooks = False  # whether `before_forward` is called
+    is_checked = False  # `Observer.check()` needs its figures, which must be known before the optimizer's step
+    is_by_parameter = False  # its results have an entry for each parameter, so a pipeline joins them before `finish`
+    is_corrected = False  # it reads a step's "update" again after that has ended
 
     def __init__(self, options: Options) -> None:
         pass
@@ -66,25 +69,33 @@ class Signal:
         """Hook the model for a snapshot. The function that this gives is called when that step has ended."""
         return dict
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         """The first gradients are ready, and no weight has moved."""
         return {}
 
-    def gradients_ready(self, step: Step, turn: Turn) -> Handles:
-        """Gradients are whole and not yet clipped. Where optimizers take turns, this comes once for each."""
+    def gradients_ready(self, step: StepView, turn: Turn) -> Handles:
+        """A turn's gradients are read. This comes for each optimizer that takes one, and again after a later pass."""
         return {}
 
-    def before_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         """An optimizer is about to use its gradients."""
         return {}
 
-    def after_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def after_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         """An optimizer has stepped, and its gradients are still there."""
         return {}
 
-    def step_ended(self, step: Step) -> Handles:
+    def step_ended(self, step: StepView) -> Handles:
         """No further optimizer will step. The gradients may be gone, or already be those of the next step."""
         return {}
+
+    def awaits_weights(self, step: StepView) -> bool:
+        """If it `is_corrected`: whether the weights are expected to move after this step, which is about to end."""
+        return False
+
+    def take_corrections(self) -> Iterable[tuple[StepView, LateReading]]:
+        """If it `is_corrected`: what it has read of earlier steps since it was last asked."""
+        return ()
 
     def before_load(self) -> None:
         """The model is about to load a state dict."""

@@ -9,7 +9,7 @@ from observer.signals.base import Handles, Options
 from observer.signals.evidence import Evidence, declare
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step
+    from observer.signals.view import StepView
 
 _STATISTICS = ("running_mean", "running_var")
 # Rotary frequencies fall from about 1, or from 1 over a factor that stretches the context.
@@ -27,7 +27,7 @@ class Buffers(Evidence):
     def __init__(self, options: Options) -> None:
         self._were_sound: set[str] = set()
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         if not step.is_snapshot:
             return {}
         import torch

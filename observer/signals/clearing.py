@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
+    from observer.signals.view import StepView
 
 FOLLOWED_STEPS = 5  # at the start, and again when a step begins to show something
 SMALL = 1 << 16  # values
@@ -104,7 +104,7 @@ class Clearing(Evidence):
         self._steps_left = FOLLOWED_STEPS
         self._has_shown = False
 
-    def after_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def after_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         is_due = self._steps_left > 0 or step.is_snapshot
         if is_due and step.meter.shard_group is None and (parameter := _stand_in(optimizer)) is not None:
             assert parameter.grad is not None
@@ -113,12 +113,12 @@ class Clearing(Evidence):
             self._probes[optimizer] = _Probe(parameter, parameter.grad)
         return {}
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         self._steps_left -= 1
         self._carried: dict[str, Callable[[], float]] = {}
         return {}
 
-    def before_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         if (probe := self._probes.pop(optimizer, None)) is None:
             return {}
         probe.finish()
@@ -129,7 +129,7 @@ class Clearing(Evidence):
         zero, carried = torch.zeros_like(probe.used), self._carried
         listed = [zero if norm is None else norm for norm in (probe.used, probe.left, *probe.before_passes)]
         norms = step.transfer.add(torch.stack(listed))
-        carried[str(step.optimizers.index(optimizer))] = lambda: _ratio(norms()[2:].min(), norms()[0])
+        carried[str(step.index_of(optimizer))] = lambda: _ratio(norms()[2:].min(), norms()[0])
         handles: dict[str, Any] = {"carried_gradient": lambda: {name: share() for name, share in carried.items()}}
         # With several optimizers, clipping for one of them may reach the used gradients of another.
         if len(step.optimizers) == 1:

@@ -1,4 +1,4 @@
-"""How much of the gradient was clipped away between `Observer.step()` and `optimizer.step()`."""
+"""How much of the gradient was clipped away between its reading and `optimizer.step()`."""
 
 from __future__ import annotations
 
@@ -18,13 +18,31 @@ if TYPE_CHECKING:
     import torch
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
+    from observer.measure.meter import Tensors
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
+    from observer.summary import Ints
 
 # The most that is read again on an ordinary step.
 PROBE_TENSORS = 16
 PROBE_VALUES = 1 << 17
 AGREEMENT = 0.02  # bfloat16 rounds each clipped value by up to 0.4%, and float16 loses more near zero
+
+
+def smallest_gradients(gradients: Tensors, sizes: Ints, *, is_sharded: bool) -> Tensors:
+    """A few small gradients, with None in place of the rest. Those with a negative size are passed over."""
+    probe: list[torch.Tensor | None] = [None] * len(gradients)
+    order = sizes.argsort(kind="stable")
+    tensors = values = 0
+    for index in order[np.count_nonzero(sizes < 0) :].tolist():
+        # The ranks of a sharded model must choose alike, whichever has a gradient.
+        if gradients[index] is not None or is_sharded:
+            tensors += 1
+            values += sizes.item(index)
+            if tensors > 1 and (tensors > PROBE_TENSORS or values >= PROBE_VALUES):
+                break
+            probe[index] = gradients[index]
+    return probe
 
 
 class Clipping(Signal):
@@ -34,6 +52,7 @@ class Clipping(Signal):
     """
 
     subject = "the clipping"
+    is_by_parameter = True
     metrics = (
         scalar("clip_factor", "Clip factor"),
         Metric(
@@ -48,27 +67,27 @@ class Clipping(Signal):
     )
     _is_uneven = False
 
-    def before_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
-        if step.after_clipping or not step.read_for & {None, optimizer}:
+    def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
+        turn = step.turns.get(optimizer) or step.turns.get(None)
+        if turn is None or turn.is_labelled:
             return {}
         if step.is_two_pass or optimizer in MASTERS:  # the optimizer has other gradients than those that were read
             return {}
-        reads_all, candidates = step.is_snapshot or self._is_uneven, step.held_by([optimizer])
+        reads_all = step.is_snapshot or self._is_uneven
+        candidates = step.held_by([optimizer])
         if reads_all:  # clipping also reaches what no optimizer holds
             candidates = candidates | ~step.held_by(step.optimizers)
-        places, parameters = np.flatnonzero(candidates), step.groups.parameters
-        probe: list[torch.Tensor | None] = [None] * len(parameters)
-        tensors = values = 0
-        for index in (places if reads_all else places[step.sizes[places].argsort(kind="stable")]).tolist():
-            # The ranks of a sharded model must choose alike, whichever has a gradient.
-            if (gradient := parameters[index].grad) is not None or step.meter.shard_group is not None:
-                tensors, values = tensors + 1, values + step.sizes.item(index)
-                if not reads_all and tensors > 1 and (tensors > PROBE_TENSORS or values >= PROBE_VALUES):
-                    break
-                probe[index] = gradient
-        return {"clipped": step.scale.read(step.groups, probe, step.transfer)}
+        gradients: Tensors = step.groups.gradients()
+        if not candidates.all():
+            gradients = [each if is_ours else None for each, is_ours in zip(gradients, candidates, strict=True)]
+        if not reads_all:
+            is_sharded = step.meter.shard_group is not None
+            gradients = smallest_gradients(gradients, np.where(candidates, step.sizes, -1), is_sharded=is_sharded)
+        return {"clipped": step.unscaler.read(step.groups, gradients, step.transfer)}
 
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:
+        if results["after_clipping"]:
+            return
         if "clipped" in results and (factor := self._factor(results["gradient"], results["clipped"])) is not None:
             yield Series(SCALAR, "clip_factor", factor)
             if (norms := results["gradient"].group_norms(groups)).groups[:1] == (TOTAL,):

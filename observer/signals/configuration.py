@@ -10,8 +10,8 @@ from observer.signals.evidence import Evidence, declare, known
 if TYPE_CHECKING:
     from torch import nn
 
-    from observer.loop.step import Step
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 
 def _untied_pair(model: Any) -> tuple[nn.Module, nn.Module] | None:
@@ -35,7 +35,7 @@ class Configuration(Evidence):
     )
     _groups: Groups | None = None
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         if not step.is_snapshot or step.groups is self._groups:
             return {}
         import torch

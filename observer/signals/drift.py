@@ -17,10 +17,10 @@ from observer.signals.base import Handles, Options, Results, Series, Signal
 from observer.signals.passes import Value, series
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step
     from observer.measure.meter import Meter
     from observer.measure.transfer import Deferred
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
     from observer.summary import Floats
 
 MOST_SAVED = 1 << 24  # values that `state_dict()` carries
@@ -37,6 +37,7 @@ SHARDED = "observer leaves out the drift of the groups that hold a sharded, quan
 
 class Drift(Signal):
     subject = "the drift of the weights"
+    is_by_parameter = True
     metrics = (Metric("weight", "drift", "drift from the start", chart="Weight drift", is_spare=True),)
     is_enabled = False
 
@@ -47,7 +48,7 @@ class Drift(Signal):
         self._origin, self._is_sharded, self._is_lost = Origin(exact=options.exact_updates), False, False
         self._meters: dict[int, Meter] = {}  # by the `id` of a quantised base weight, whose norm each remembers
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         if not step.is_snapshot:
             return {}
         parameters, self._is_sharded = step.groups.parameters, step.is_shared
@@ -60,7 +61,7 @@ class Drift(Signal):
             "drift": partial(_joined, self._origin.distances(step.meter, parameters, names, step.transfer), adapted)
         }
 
-    def _adapters(self, step: Step) -> dict[int, Deferred[Floats] | None]:
+    def _adapters(self, step: StepView) -> dict[int, Deferred[Floats] | None]:
         """For each factor of an adapter, the norms of the product and of the base weight."""
         from observer.measure.drift import product_norm
         from observer.model.adapters import adapters
@@ -123,7 +124,7 @@ def _names(groups: Groups) -> dict[int, str]:
     return {place: paths[id(weight)] for place, weight in weights if weight.layout == torch.strided}
 
 
-def _left_out(step: Step) -> list[int]:
+def _left_out(step: StepView) -> list[int]:
     """The places of the quantised weights whose drift is unknown."""
     from observer.measure.quantised.packed import Unreadable
 

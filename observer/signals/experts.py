@@ -10,14 +10,15 @@ import numpy as np
 
 from observer.record.metrics import Metric, part
 from observer.signals.base import Handles, Options, Results, Series, Signal
+from observer.signals.clipping import AGREEMENT
 from observer.signals.passes import Value, name_of, series
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step, Turn
     from observer.measure.experts import Pieces
     from observer.measure.meter import Local
     from observer.measure.transfer import Deferred
     from observer.model.groups import Groups
+    from observer.signals.view import StepView, Turn
 
 Sizes = dict[str, int]  # the number of experts of each layer, in model order
 
@@ -41,7 +42,7 @@ class Experts(Signal):
         self._before: Local | None = None
         self._unrouted: set[str] = set()  # layers of experts alone, among which the data or the user's code chooses
 
-    def _find(self, step: Step) -> tuple[Sizes, Pieces | None]:
+    def _find(self, step: StepView) -> tuple[Sizes, Pieces | None]:
         from observer.measure.experts import Pieces
         from observer.model.experts import has_experts, mixtures
 
@@ -66,8 +67,8 @@ class Experts(Signal):
         self._layout = step.groups, sizes, Pieces(parameters, pieces, sum(sizes.values())) if pieces else None
         return self._layout[1:]
 
-    def gradients_ready(self, step: Step, turn: Turn) -> Handles:
-        if not step.is_snapshot or "expert_gradients" in step.handles:
+    def gradients_ready(self, step: StepView, turn: Turn) -> Handles:
+        if not step.is_snapshot or turn.optimizer is not next(iter(step.turns)):
             return {}
         sizes, pieces = self._find(step)
         if pieces is None:
@@ -75,13 +76,13 @@ class Experts(Signal):
         meter, parameters = step.meter, step.groups.parameters
         if self._follows_updates and step.optimizers:
             self._before = pieces.sample(meter.local(parameters), exact=self._is_exact)
-        divisors = step.scale.divisors(parameters, step.transfer)
+        divisors = step.unscaler.divisors(parameters, step.transfer)
         norms = pieces.norms(meter, pieces.of(meter.local(step.groups.gradients())), step.transfer, divisors)
         # Gradients that were read early, before clipping, have been scaled since. That shows in the total.
-        now = step.scale.read(step.groups, step.groups.gradients(), step.transfer) if turn.early else None
+        now = step.unscaler.read(step.groups, step.groups.gradients(), step.transfer) if turn.is_from_pass else None
         return {"expert_gradients": partial(_by_layer, sizes, norms)} | ({"gradient_now": now} if now else {})
 
-    def step_ended(self, step: Step) -> Handles:
+    def step_ended(self, step: StepView) -> Handles:
         before, self._before = self._before, None
         if before is None or not step.stepped or step.awaits_update:
             return {}
@@ -97,9 +98,12 @@ class Experts(Signal):
         if "expert_gradients" not in results or results["skipped"]:
             return
         layers, factor = results["expert_gradients"], 1.0
-        if "gradient_now" in results and (clipped := np.linalg.norm(results["gradient_now"].norms)):
-            factor = float(np.linalg.norm(results["gradient"].norms) / clipped)
-        yield series("expert", "gradient_norm", _by_expert(layers, factor))
+        is_known = True
+        if "gradient_now" in results and (clipped := np.linalg.norm(now := results["gradient_now"].norms)):
+            factor = float(np.linalg.norm(whole := results["gradient"].norms) / clipped)
+            is_known = np.allclose(now * factor, whole, rtol=AGREEMENT, atol=0)  # Clipping by value leaves no way back.
+        if is_known:
+            yield series("expert", "gradient_norm", _by_expert(layers, factor))
         yield series("expert", "update_norm", _by_expert(results.get("expert_updates", {})))
         # Where the router was seen on the whole batch, its count holds: padding has a gradient of its own at times.
         idle = {

@@ -12,11 +12,11 @@ from observer.signals.base import Handles, Results, Series, Signal
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step, Turn
     from observer.model.groups import Groups
+    from observer.signals.view import StepView, Turn
 
 
-def _rates(step: Step, only: Optimizer | None) -> Handles:
+def _rates(step: StepView, only: Optimizer | None) -> Handles:
     groups = [(optimizer, group) for optimizer in step.optimizers for group in optimizer.param_groups]
     return {
         f"lr/{number}": step.transfer.number(group["lr"])
@@ -29,10 +29,10 @@ class LearningRate(Signal):
     subject = "the learning rate"
     metrics = (scalar("lr/", "Learning rate"),)
 
-    def gradients_ready(self, step: Step, turn: Turn) -> Handles:
+    def gradients_ready(self, step: StepView, turn: Turn) -> Handles:
         return _rates(step, turn.optimizer)  # for a step that is skipped
 
-    def before_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         return _rates(step, optimizer)
 
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:

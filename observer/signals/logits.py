@@ -18,8 +18,8 @@ from observer.signals.passes import Collector, ForwardSignal, Sampled, Value, fo
 if TYPE_CHECKING:
     import torch
 
-    from observer.loop.forward import ForwardHooks
-    from observer.loop.operations import Call
+    from observer.forward.hooks import ForwardHooks
+    from observer.forward.operations import Call
 
 _HEAD = re.compile(r"(.*\.)?(lm_head|head|classifier|embed_out|unembed)")
 SHARDED = "observer leaves out the output logits, because each rank holds only a part of the vocabulary."

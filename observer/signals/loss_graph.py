@@ -9,7 +9,7 @@ from observer.signals.base import Handles, Options
 from observer.signals.evidence import Evidence, declare, known
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step, Turn
+    from observer.signals.view import StepView
 
 # Operations that only move or convert values, and those that also keep the sign of a loss.
 _RESHAPING = re.compile(r"(View|UnsafeView|Reshape\w*|Permute|Transpose|T|Squeeze|Unsqueeze|ToCopy|Clone|Slice)$")
@@ -75,9 +75,14 @@ class LossGraph(Evidence):
         self._wants_activations = options.activations
         self._activations: dict[str, float] | None = None
 
-    def gradients_ready(self, step: Step, turn: Turn) -> Handles:
-        if not step.is_snapshot or (root := getattr(turn.loss, "grad_fn", None)) is None:
-            return {}
+    def step_ended(self, step: StepView) -> Handles:
+        handles: dict[str, Any] = {}
+        for optimizer, loss in step.losses.items() if step.is_snapshot else ():
+            if loss.graph is not None:
+                handles |= self._of_graph(loss.graph, loss.parts, is_only=optimizer is None)
+        return handles
+
+    def _of_graph(self, root: Any, parts: int, *, is_only: bool) -> Handles:
         evidence: dict[str, Any] = {}
         if any(map(_is_squashed_twice, _walk(root, NEAR_THE_LOSS))):
             evidence["double_softmax"] = 1.0
@@ -86,11 +91,15 @@ class LossGraph(Evidence):
                 operations = set(map(_operation, _walk(root, MAX_NODES)))
                 self._activations = {name: 1.0 for name in _ACTIVATIONS if name in operations}
             evidence["activation_functions"] = self._activations
-        if turn.optimizer is None:  # of several losses, the rules follow only the first
+        # Micro-batches are divided by their number. Only then is the step's loss a mean, as one pass's is.
+        is_divided = _operation(root) == "Div" and root.next_functions[1][0] is None
+        while _operation(root) == "Div" and root.next_functions[1][0] is None:
+            root = root.next_functions[0][0]
+        if is_only:  # of several losses, the rules follow only the first
             node, sign = _past(root, _AVERAGING), 1.0
             if _operation(node) == "Neg":
                 node, sign = _past(_input(node), _AVERAGING), -1.0
             evidence["loss_sign"] = sign if _NEVER_NEGATIVE.match(_operation(node)) else 0.0
-            if sign > 0 and (classes := _classes(root)):
+            if sign > 0 and is_divided == (parts > 1) and (classes := _classes(root)):
                 evidence["classes"] = classes
         return known(**evidence)

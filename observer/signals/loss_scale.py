@@ -10,16 +10,17 @@ from observer.record.metrics import scalar
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step, Turn
     from observer.model.groups import Groups
+    from observer.signals.view import StepView, Turn
 
 
 class LossScale(Signal):
     subject = "the loss scale"
+    is_checked = True
     metrics = (scalar("loss_scale", "Loss scale"),)
 
-    def gradients_ready(self, step: Step, turn: Turn) -> Handles:
-        return {} if (scale := step.scale.current()) is None else {"loss_scale": step.transfer.number(scale)}
+    def gradients_ready(self, step: StepView, turn: Turn) -> Handles:
+        return {} if (scale := step.unscaler.current()) is None else {"loss_scale": step.transfer.number(scale)}
 
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:
         if "loss_scale" in results:

@@ -11,8 +11,8 @@ from observer.signals.evidence import Evidence, declare, known
 if TYPE_CHECKING:
     from torch import nn
 
-    from observer.loop.step import Step
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 REGULAR_STEPS = 5  # with the same number of forward passes, before more of them are a surprise
 
@@ -37,7 +37,7 @@ class Mode(Evidence):
     )
     _groups: Groups | None = None
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         if step.groups is not self._groups:
             self._groups, nodes = step.groups, list(step.groups.root.walk())
             self._sensitive = [node.module for node in nodes if _depends_on_mode(node.module)]

@@ -22,8 +22,8 @@ from observer.signals.passes import name_of
 if TYPE_CHECKING:
     import torch
 
-    from observer.loop.forward import ForwardHooks
-    from observer.loop.step import Step
+    from observer.forward.hooks import ForwardHooks
+    from observer.signals.view import StepView
 
 # Without a loss, gradients that are all broken may also be a scaler's overflow, so the watch ends by itself.
 STEPS_WITHOUT_A_LOSS = 100
@@ -40,11 +40,11 @@ class NanWatch(Evidence):
     def __init__(self, options: Options) -> None:
         self._hooks: ForwardHooks | None = None
         self._ranges: list[tuple[str, torch.Tensor]] = []
-        self._step: Callable[[], Step | None] = lambda: None
+        self._step: Callable[[], StepView | None] = lambda: None
         self._steps_left = 0.0
         self._is_done = False
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         self._step = weakref.ref(step)
         if not self._ranges:
             return {}
@@ -79,7 +79,7 @@ class NanWatch(Evidence):
             self._steps_left = STEPS_WITHOUT_A_LOSS if loss is None else math.inf
             self._watch(step)
 
-    def _watch(self, step: Step) -> None:
+    def _watch(self, step: StepView) -> None:
         import torch
 
         self._hooks = step.new_hooks()

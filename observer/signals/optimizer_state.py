@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
     from observer.measure.meter import Meter
     from observer.measure.transfer import Deferred, Transfer
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 UNKNOWN_CODES = (
     "The optimizer keeps {name!r} as 8-bit codes in a format that observer does not know. The groups that hold such "
@@ -30,11 +30,12 @@ UNKNOWN_CODES = (
 
 class OptimizerState(Signal):
     subject = "the optimizer's state"
+    is_by_parameter = True
 
-    def step_ended(self, step: Step) -> Handles:
+    def step_ended(self, step: StepView) -> Handles:
         if not step.is_snapshot:
             return {}
-        taken = {metric.signal for signal in step.signals for metric in signal.metrics}
+        taken = set(step.signal_names)
         return {"state": read_state(step.meter, step.optimizers, step.groups.parameters, step.transfer, taken)}
 
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:

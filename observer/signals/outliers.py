@@ -13,7 +13,7 @@ from observer.signals.passes import Collector, ForwardSignal, Value, forward_met
 if TYPE_CHECKING:
     import torch
 
-    from observer.loop.forward import ForwardHooks
+    from observer.forward.hooks import ForwardHooks
     from observer.measure.outputs import Outliers  # noqa: F401
     from observer.model.groups import Group
 

@@ -14,8 +14,8 @@ from observer.record.metrics import Metric
 from observer.signals.base import Options, Results, Series, Signal
 
 if TYPE_CHECKING:
-    from observer.loop.forward import ForwardHooks
-    from observer.loop.operations import Call, Operation
+    from observer.forward.hooks import ForwardHooks
+    from observer.forward.operations import Call, Operation
     from observer.model.groups import Groups
     from observer.model.tree import Node
 

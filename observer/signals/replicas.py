@@ -21,9 +21,9 @@ from observer.signals.evidence import Evidence, declare
 from observer.summary import Floats
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step
     from observer.measure.replicas import Exchange, Fingerprints
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 FIRST_ROUNDS = 3
 RETRIES = 32  # the later steps at which a round is looked for again, if a peer was behind
@@ -52,7 +52,7 @@ class Replicas(Evidence):
         self._exchanges: dict[int, Exchange] = {}  # for each set of trainable parameters that the model has had
         self._steps, self._is_done, self._is_local_sgd = 0, False, False
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         if self._is_done or not has_other_ranks():
             return {}
         self._steps += 1
@@ -84,7 +84,7 @@ class Replicas(Evidence):
 
         return {"drifted_blocks": lambda: compare()[0], "drifted_ranks": lambda: compare()[1]}
 
-    def _begin(self, step: Step) -> None:
+    def _begin(self, step: StepView) -> None:
         import torch.distributed as dist
 
         from observer.measure.replicas import Exchange, has_replicas
@@ -96,7 +96,7 @@ class Replicas(Evidence):
         if is_flat or not any(map(has_replicas, parameters)):
             return
         self._mesh_ranks = step.meter.shard_group.ranks if step.meter.shard_group else ()
-        if step.stages is not None and not self._mesh_ranks:  # nothing says which ranks hold the same stage
+        if step.is_pipeline and not self._mesh_ranks:  # nothing says which ranks hold the same stage
             return
         model_kind = zlib.crc32(repr((step.groups.names, step.sizes.tolist())).encode())
         if model_kind not in self._exchanges:

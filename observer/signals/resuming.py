@@ -12,11 +12,11 @@ from observer.signals.stepping import schedulers_of
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
     from observer.model.observed import Observed
+    from observer.signals.view import StepView
 
 
-def _age(optimizer: Optimizer, step: Step) -> Callable[[], float]:
+def _age(optimizer: Optimizer, step: StepView) -> Callable[[], float]:
     """The most steps that a parameter's state has counted; 1 for a state without counters, and 0 for none at all."""
     import torch
 
@@ -31,13 +31,13 @@ def _age(optimizer: Optimizer, step: Step) -> Callable[[], float]:
     return lambda: float(age)
 
 
-def _optimizer_age(step: Step) -> Callable[[], float | None]:
+def _optimizer_age(step: StepView) -> Callable[[], float | None]:
     """That of the youngest optimizer."""
     ages = [_age(optimizer, step) for optimizer in step.optimizers]
     return lambda: min((age() for age in ages), default=None)
 
 
-def _batches_tracked(step: Step) -> Callable[[], float | None]:
+def _batches_tracked(step: StepView) -> Callable[[], float | None]:
     counters = (node.module._buffers.get("num_batches_tracked") for node in step.groups.root.walk())
     counter = next((counter for counter in counters if counter is not None), None)
     return (lambda: None) if counter is None else step.transfer.number(counter)
@@ -64,7 +64,7 @@ class Resuming(Evidence):
         self._saved: dict[str, Any] | None = {}  # until the first step
         self._observed: Observed | None = None
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         self._observed, saved, self._saved = step.observed, self._saved, None
         if saved is None:
             return {"batches_tracked": _batches_tracked(step)} if step.is_snapshot else {}
@@ -84,7 +84,7 @@ class Resuming(Evidence):
         counters = {"resumed_optimizer_age": _optimizer_age(step), "batches_tracked": _batches_tracked(step)}
         return {**known(**evidence), **counters}
 
-    def step_ended(self, step: Step) -> Handles:
+    def step_ended(self, step: StepView) -> Handles:
         return {"optimizer_age": _optimizer_age(step)} if step.is_snapshot else {}
 
     def state_dict(self) -> dict[str, Any]:

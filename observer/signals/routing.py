@@ -23,8 +23,8 @@ from observer.signals.passes import (
 if TYPE_CHECKING:
     import torch
 
-    from observer.loop.forward import ForwardHooks
-    from observer.loop.operations import Call, Operation
+    from observer.forward.hooks import ForwardHooks
+    from observer.forward.operations import Call, Operation
 
 # Arguments that mark the tokens of a batch, and whether it is the padding that they mark.
 _MASKS = {"attention_mask": False, "padding_mask": True, "key_padding_mask": True, "src_key_padding_mask": True}

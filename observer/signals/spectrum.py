@@ -14,9 +14,9 @@ from observer.signals.base import Handles, Options, Results, Series, Signal
 from observer.signals.passes import Value, series
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step
     from observer.measure.transfer import Deferred
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
     from observer.summary import Floats
 
 SHARDED = (
@@ -37,7 +37,7 @@ class Spectrum(Signal):
     def __init__(self, options: Options) -> None:
         self.is_enabled = "spectrum" in options.extras
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         import torch
 
         from observer.model.experts import mixtures
@@ -74,7 +74,7 @@ class Spectrum(Signal):
         yield series("weight", "stable_rank", ranks)
 
 
-def _launch(step: Step, weight: Any, is_stack: bool) -> Deferred[tuple[Floats, Floats, bool]] | None:
+def _launch(step: StepView, weight: Any, is_stack: bool) -> Deferred[tuple[Floats, Floats, bool]] | None:
     """The norm and the rank of each of a weight's matrices, and whether they are estimates."""
     from observer.measure.quantised import torchao
     from observer.measure.quantised.packed import Packed, Unreadable

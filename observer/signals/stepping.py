@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from observer.measure.optimizers import held_by
@@ -12,10 +11,10 @@ from observer.signals.evidence import Evidence, declare, known
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
     from observer.model.observed import Observed
+    from observer.signals.view import StepView
 
-# The caller of `optimizer.step()` is looked at in snapshots, and for long enough that a scaler has found its scale.
+# Who steps the optimizer is looked at in snapshots, and for long enough that a scaler has found its scale.
 FIRST_STEPS = 32
 
 
@@ -35,21 +34,10 @@ def _has_gradients(optimizer: Optimizer) -> bool:
     return False
 
 
-def _calling_scaler() -> Any:
-    """The GradScaler whose `step` has called the optimizer, if one has."""
-    from torch.amp.grad_scaler import GradScaler
-
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not GradScaler.step.__code__:
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
-
-
 class Stepping(Evidence):
     subject = "the optimizer's step"
     metrics = declare(
         discarded_gradients="1 if the gradients were gone when the optimizer stepped",
-        unknown_scale="the scale of a GradScaler that stepped the optimizer, and that the Observer was not given",
         remaining_scale="the loss scale on the gradients of an optimizer that was stepped without its scaler",
         early_scheduler="1 if a scheduler stepped before its optimizer ever had",
         foreign_scheduler="1 if a scheduler sets the rates of another optimizer over the same parameters",
@@ -57,11 +45,11 @@ class Stepping(Evidence):
     )
     _steps = _optimizer_steps = 0
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         self._steps += 1
         return self._of_schedulers(step) if step.is_snapshot and step.observed.scheduler is not None else {}
 
-    def _of_schedulers(self, step: Step) -> Handles:
+    def _of_schedulers(self, step: StepView) -> Handles:
         from torch.optim.lr_scheduler import CosineAnnealingLR
 
         evidence, held = {}, {id(parameter) for optimizer in step.optimizers for parameter in held_by(optimizer)}
@@ -75,7 +63,7 @@ class Stepping(Evidence):
                     evidence["foreign_scheduler"] = 1.0
         return known(**evidence)
 
-    def before_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         if not _has_gradients(optimizer):
             is_gone = len(step.optimizers) == 1 and all(gradient is None for gradient in step.groups.gradients())
             return known(discarded_gradients=1.0) if is_gone else {}
@@ -84,18 +72,15 @@ class Stepping(Evidence):
             return {}
         return {**self._of_scaler(step, optimizer), **self._of_order(step, optimizer)}
 
-    def _of_scaler(self, step: Step, optimizer: Optimizer) -> Handles:
-        caller, given = _calling_scaler(), step.observed.active_scaler()
-        if given is None and caller is not None and caller.is_enabled():
-            return {"unknown_scale": step.transfer.number(caller._scale)}
-        if given is not None and caller is None:
-            divisors = step.scale.divisors(held_by(optimizer)[:1], step.transfer)
+    def _of_scaler(self, step: StepView, optimizer: Optimizer) -> Handles:
+        if step.observed.active_scaler() is not None and not step.is_in_scaler:
+            divisors = step.unscaler.divisors(held_by(optimizer)[:1], step.transfer)
             return {"remaining_scale": lambda: scale if (scale := float(divisors()[0])) > 1 else None}
         return {}
 
-    def _of_order(self, step: Step, optimizer: Optimizer) -> Handles:
+    def _of_order(self, step: StepView, optimizer: Optimizer) -> Handles:
         # A scaler may have skipped the optimizer's first step, and any state shows that this is not its first.
-        if self._steps > 1 or step.number or optimizer.state or _calling_scaler():
+        if self._steps > 1 or step.number or optimizer.state or step.is_in_scaler:
             return {}
         ours = (
             scheduler

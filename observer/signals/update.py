@@ -23,10 +23,10 @@ from observer.signals.base import Handles, Options, Results, Series, Signal
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from observer.loop.step import Step
     from observer.measure.readings import Reading
     from observer.measure.updates import Change, Detail
     from observer.model.groups import Groups
+    from observer.signals.view import LateReading, StepView
 
 # Two readings of a tensor's update that differ by less than the first share are the same. From the second on, the
 # difference is more than the rounding that is left by swapping averaged weights in and out.
@@ -45,7 +45,7 @@ def _agree(first: Change, second: Change, tolerance: float) -> bool:
 class _Span:
     """The time from one step's copy of the weights to the next."""
 
-    step: Step
+    step: StepView
     is_first: bool
     has_masters: bool = False
     has_ended: bool = False  # the step has, while the weights may move on
@@ -84,6 +84,7 @@ class _Span:
 
 class Update(Signal):
     subject = "the update"
+    is_by_parameter = is_corrected = True
     metrics = (
         Metric("update", "ratio", "ratio to weights", every_step=True, chart="Update ratio"),
         Metric("update", "norm", "norm", every_step=True),
@@ -96,12 +97,13 @@ class Update(Signal):
 
         self._updates = Updates(exact=options.exact_updates)
         self._span: _Span | None = None
+        self._corrections: list[tuple[StepView, LateReading]] = []
         self._moves_late = False  # whether weights were seen to move after a step had ended
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         return {} if step.is_two_pass else self._copy(step, norms=not step.is_snapshot)
 
-    def _copy(self, step: Step, *, norms: bool) -> Handles:
+    def _copy(self, step: StepView, *, norms: bool) -> Handles:
         """Copy the weights, which ends the update of the step before."""
         span, self._span = self._span, None
         detail = span.detail if span and span.is_open else None
@@ -109,11 +111,11 @@ class Update(Signal):
             step.meter, step.groups.parameters, step.transfer, norms=norms, change=detail
         )
         if span and change:
-            span.step.late_update = partial(self._if_new, span, change)
+            self._corrections.append((span.step, partial(self._if_new, span, change)))
         self._span = _Span(step, is_first=span is None or span.step is step)
         return {} if weights is None else {"weight": weights}
 
-    def before_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         handles: Handles = {}
         if step.is_two_pass and not step.stepped:  # only now are the weights back in their place
             self._copy(step, norms=False)
@@ -121,26 +123,34 @@ class Update(Signal):
         if span := self._span_of(step):
             span.is_loaded = False
             span.has_masters |= optimizer in MASTERS
-            divisors = partial(step.scale.divisors, step.groups.parameters, step.transfer)
+            divisors = partial(step.unscaler.divisors, step.groups.parameters, step.transfer)
             self._updates.before_optimizer(step.meter, optimizer, step.transfer, divisors)
         return handles
 
-    def after_optimizer(self, step: Step, optimizer: Optimizer) -> Handles:
+    def after_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         if self._span_of(step):
             self._updates.after_optimizer(step.meter, optimizer, step.transfer)
         return {}
 
-    def step_ended(self, step: Step) -> Handles:
+    def awaits_weights(self, step: StepView) -> bool:
+        span = self._span_of(step)
+        return span is not None and (self._moves_late or span.has_masters or not step.optimizers)
+
+    def take_corrections(self) -> list[tuple[StepView, LateReading]]:
+        corrections = self._corrections
+        self._corrections = []
+        return corrections
+
+    def step_ended(self, step: StepView) -> Handles:
         if not (span := self._span_of(step)):
             return {}
         span.has_ended, span.was_training = True, step.groups.root.module.training
-        step.awaits_update |= self._moves_late or span.has_masters or not step.optimizers
         if step.awaits_update or not step.stepped:
             return {}
         span.given = self._updates.after(step.meter, step.transfer, summaries=step.is_snapshot)
         return {"update": span.given.of_weights}
 
-    def _span_of(self, step: Step) -> _Span | None:
+    def _span_of(self, step: StepView) -> _Span | None:
         return self._span if self._span and self._span.step is step else None
 
     def before_load(self) -> None:
@@ -154,9 +164,9 @@ class Update(Signal):
     def pause(self) -> None:
         if (span := self._span) and span.is_open and span.step.awaits_update:
             latest = None if span.is_evaluating() else self._so_far(span.step)
-            span.step.late_update = partial(self._if_new, span, latest)
+            self._corrections.append((span.step, partial(self._if_new, span, latest)))
 
-    def _so_far(self, step: Step) -> Change:
+    def _so_far(self, step: StepView) -> Change:
         from observer.measure.transfer import Transfer
 
         return self._updates.after(step.meter, Transfer(), summaries=step.is_snapshot)
@@ -178,6 +188,7 @@ class Update(Signal):
         return reading
 
     def close(self) -> None:
+        self._corrections = []
         self._span = None
 
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:

@@ -11,9 +11,9 @@ from observer.record.metrics import HISTOGRAM, VALUE, Metric, histograms
 from observer.signals.base import Handles, Options, Results, Series, Signal, with_total
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step
     from observer.measure.meter import Meter, Tensors
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 SHARDS_ONLY = (
     "observer leaves out your own signals here, since a module shows only this rank's part of its parameters. "
@@ -34,7 +34,7 @@ class UserFunctions(Signal):
         self.metrics = [metric for name in self._functions for metric in metrics_of(name)]
         self.is_enabled = bool(self._functions)
 
-    def step_began(self, step: Step) -> Handles:
+    def step_began(self, step: StepView) -> Handles:
         from observer.measure.functions import apply
         from observer.model.generators import kept_rng
         from observer.model.quantised import local_meter

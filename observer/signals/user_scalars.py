@@ -9,15 +9,15 @@ from observer.record.data import SCALAR
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:
-    from observer.loop.step import Step, Turn
     from observer.model.groups import Groups
+    from observer.signals.view import StepView
 
 
 class UserScalars(Signal):
     subject = "your metrics"
 
-    def gradients_ready(self, step: Step, turn: Turn) -> Handles:
-        return {f"metric/{name}": step.transfer.number(value) for name, value in turn.metrics.items()}
+    def step_ended(self, step: StepView) -> Handles:
+        return {f"metric/{name}": value for name, value in step.metrics.items()}
 
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:
         for name, value in results.items():

@@ -11,7 +11,7 @@ from typing import Any
 from observer.errors import AlertWarning, ErrorPolicy, warn_user
 from observer.model.groups import Groups
 from observer.record.data import Alert, Figures, StepRecord
-from observer.record.metrics import CALL_AXIS, LATE_CALL_AXIS, RECORDER_AXIS, Metric, named
+from observer.record.metrics import CALL_AXIS, GIVEN_STEP, LATE_CALL_AXIS, RECORDER_AXIS, Metric, named
 from observer.trackers.limited import Limited
 from observer.trackers.protocol import Axis, Limits, Row, Tracker, Values
 from observer.trackers.surprise import surprise
@@ -67,7 +67,11 @@ class Charts:
         norms = {key: figures for key, figures in record.figures.items() if key[1] == "norm"}
         change = surprise(self._called, norms)
         self._called |= norms
-        self._log(Row(self._call_axis, record.step, values, is_call=True, surprise=change))
+        self._log(
+            Row(
+                self._call_axis, int(record.scalars.get(GIVEN_STEP, record.step)), values, is_call=True, surprise=change
+            )
+        )
 
     def describe(self, facts: Mapping[str, Any]) -> None:
         self._each(lambda tracker: tracker.describe(self._named(facts)))

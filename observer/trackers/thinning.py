@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from observer.record.data import SCALAR, Figures, Histogram, StepRecord, log_histogram
-from observer.record.metrics import HISTOGRAM, LABELS, Metric, scalar_key
+from observer.record.metrics import GIVEN_STEP, HISTOGRAM, LABELS, Metric, scalar_key
 from observer.trackers.allowance import Allowance
 from observer.trackers.protocol import Axis, Limits, Row
 from observer.trackers.surprise import SPIKE, surprise
@@ -31,7 +31,7 @@ class _Candidate:
 
 
 def _is_charted(name: str) -> bool:
-    return name not in LABELS and not (name.startswith("lr/") and int(name[3:]) >= MAX_RATES)
+    return name not in LABELS and name != GIVEN_STEP and not (name.startswith("lr/") and int(name[3:]) >= MAX_RATES)
 
 
 class Thinning:
@@ -107,4 +107,4 @@ class Thinning:
                 for group, summary in record.summaries.get(metric.signal, {}).items():
                     if summary.finite:
                         values[metric.key(group, scalars)] = log_histogram(summary, BINS)
-        return Row(self._axis, record.step, values, surprise=waiting.surprise)
+        return Row(self._axis, int(scalars.get(GIVEN_STEP, record.step)), values, surprise=waiting.surprise)

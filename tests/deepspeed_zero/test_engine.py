@@ -313,8 +313,7 @@ def test_experts_in_flat_shards_get_one_message():
 def test_calls_in_the_wrong_place_say_so():
     observer = observe(engine := engine_for(config(2)))
     train(engine, steps=[0])
-    with pytest.warns(ObserverWarning, match="came after engine.step"):
-        observer.step(1.0)
+    observer.step()  # The gradients were read before the engine's step, so this is not too late.
     with pytest.warns(ObserverWarning, match="has stepped and freed them"):
         assert observer.get_gradient_norm() == {}
     with pytest.raises(ValueError, match="must come before"):
@@ -322,7 +321,8 @@ def test_calls_in_the_wrong_place_say_so():
     verdicts = []
     train(engine, lambda loss: (observer.step(loss * np.nan), verdicts.append(observer.check())), steps=[1])
     assert [[alert.kind for alert in alerts] for alerts in verdicts] == [[], ["non_finite_forward"]]
-    assert record(observer).steps == [0]
+    run, gradient = record(observer), unsharded()["gradient"][0]["total_model"]
+    assert run.series("gradient", "norm")[0] == pytest.approx(np.linalg.norm(gradient), rel=1e-4)
 
 
 @on_ranks(2)

@@ -79,7 +79,7 @@ def test_accelerate_needs_no_change_to_the_loop(stage, precision, tolerance):
     losses = torch.zeros(STEPS)
 
     def after_backward(step, loss):
-        losses[step] = loss.detach() / 2
+        losses[step] += loss.detach() / 2 / MICRO_BATCHES
         observer.step(loss, metrics={"epoch": step / 2})
 
     with launched():

@@ -108,9 +108,7 @@ def test_clipping_before_unscaling(broken, limit):
 
 @pytest.mark.parametrize(("unscales", "limit"), [(False, None), (True, 0.5)])
 def test_a_scaler_that_the_observer_was_not_given(unscales, limit):
-    (finding,) = scaled_loop(given=False, unscales=unscales, limit=limit).run(4)
-    assert (finding.kind, finding.step) == ("unknown_scaler", 0)
-    assert "65,536" in finding.message
+    assert scaled_loop(given=False, unscales=unscales, limit=limit).run(4) == []
 
 
 def test_an_optimizer_that_is_stepped_around_its_scaler():

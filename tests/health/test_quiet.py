@@ -153,7 +153,6 @@ def test_attention_key_bias(name, exact):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("known", [True, False])
-@pytest.mark.filterwarnings("ignore:observer found unknown_scaler")
 def test_steps_that_a_scaler_skips(fused, known):
     model, scaler, scales = Net(), torch.amp.GradScaler("cpu", 2.0**36, growth_interval=4), []
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
@@ -168,7 +167,7 @@ def test_steps_that_a_scaler_skips(fused, known):
             optimizer.zero_grad()
             scales.append(scaler.get_scale())
     assert sum(now < before for before, now in pairwise(scales)) > 15
-    assert [alert.kind for alert in diagnose(observer.directory)] == ["unknown_scaler"] * (not known)
+    assert diagnose(observer.directory) == []
 
 
 def test_small_batches_do_not_make_units_look_dead():

@@ -53,7 +53,7 @@ def train(make_optimizer, *, epochs=1, count=24, batch_size=4, accumulate=1, cli
             scaler.scale(loss / accumulate).backward()
             losses.append(loss.item())
         scaler.unscale_(optimizer)
-        seen["loss"][step] = float(np.mean(losses))
+        seen["loss"][step] = sum(losses) / accumulate
         for name, module in ((TOTAL, model), *model.named_children()):
             seen["gradient", name][step] = norm((each.grad for each in module.parameters()), p)
         if clip:
@@ -72,16 +72,16 @@ def finite(series):
     return {step: value for step, value in series.items() if np.isfinite(value)}
 
 
-def assert_same(run, seen, *, prefix="", rel=1e-6, loss=True):
+def assert_same(run, seen, *, prefix="", rel=1e-6):
     """A record holds the loop's figures, at its steps and no others."""
-    assert run.steps == list(seen["loss"])
+    assert run.steps == list(seen["skipped"])
     assert not run.after_clipping
     for key, expected in seen.items():
         if isinstance(key, tuple):
             signal, group = key
             found = run.series(signal, "norm", group if group == TOTAL else prefix + group)
             assert finite(found) == pytest.approx(finite(expected), rel=rel), key
-        elif loss or key != "loss":
+        else:
             assert run.scalar(key) == pytest.approx(expected, rel=rel), key
 
 

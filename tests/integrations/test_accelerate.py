@@ -40,7 +40,7 @@ def test_prepared_objects_are_taken_as_they_are(make, clip, scaled):
     with Observer(*parts, every=3, strict=True) as observer:
         loop(accelerator, *parts, observer.step, clip)
     run = load(observer.directory)
-    by_hand.assert_same(run, seen, loss=False)
+    by_hand.assert_same(run, seen)
     assert all(map(torch.equal, parts[0].parameters(), reference.parameters()))
     assert ("loss_scale" in run.scalars) == scaled == any(seen["skipped"].values())
 
@@ -50,7 +50,7 @@ def test_the_scheduler_alone_leads_to_the_optimizer_and_the_scaler():
     accelerator, *parts = prepared(by_hand.adamw, scaled=True)
     with Observer(parts[0], scheduler=parts[2], strict=True) as observer:
         loop(accelerator, *parts, observer.step, None)
-    by_hand.assert_same(load(observer.directory), seen, loss=False)
+    by_hand.assert_same(load(observer.directory), seen)
 
 
 def test_watch_records_only_the_real_steps():
@@ -72,7 +72,7 @@ def test_a_step_call_on_every_micro_batch_records_only_the_whole_gradient():
                 observer.step(loss)
                 optimizer.step()
                 optimizer.zero_grad()
-    by_hand.assert_same(load(observer.directory), seen, loss=False)
+    by_hand.assert_same(load(observer.directory), seen)
 
 
 def test_accelerates_checkpoints_can_hold_the_observer():
@@ -85,4 +85,4 @@ def test_accelerates_checkpoints_can_hold_the_observer():
                 accelerator.load_state("checkpoint")
             loop(accelerator, *parts, observer.step, None)
             accelerator.save_state("checkpoint")
-    by_hand.assert_same(load("record"), seen, loss=False)
+    by_hand.assert_same(load("record"), seen)

@@ -43,14 +43,21 @@ def run_two_ranks(folder):
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in "01"]
 
 
+def assert_same(run, seen, **options):
+    """Under DDP the record has rank 0's own loss, and says so."""
+    if "loss_of_rank0" in run.scalars:
+        assert list(run.scalar("loss")) == list(seen.pop("loss"))
+    by_hand.assert_same(run, seen, **options)
+
+
 def test_two_ranks_record_what_one_process_does(tmp_path):
     found, other = run_two_ranks(tmp_path)
     assert found == other
     for name, accumulate in [("automatic", 2), ("manual", 1)] + [("sharded", 1)] * RUNS_FSDP2:
         _, seen = by_hand.train(by_hand.sgd, accumulate=accumulate, clip=0.5)
-        by_hand.assert_same(load(name), seen, prefix="net.", loss=name == "sharded")
+        assert_same(load(name), seen, prefix="net.")
         assert found[name] == pytest.approx(np.mean(list(seen["gradient", TOTAL].values())), rel=1e-6)
     _, seen = by_hand.train(transformers_parts.adamw, epochs=2, accumulate=2, clip=0.5)
-    by_hand.assert_same(run := load("trainer"), seen, loss=False)
+    assert_same(run := load("trainer"), seen)
     assert list(run.series("gradient", "norm").values()) == pytest.approx(found["trainer"], rel=1e-6)
     assert not (tmp_path / "observer-runs").exists()

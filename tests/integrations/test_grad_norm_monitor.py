@@ -6,7 +6,6 @@ import torch
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from observer import ObserverWarning
 from observer.integrations.lightning import GradNormMonitor
 from tests.integrations import by_hand
 from tests.integrations.by_hand import TOTAL, finite, loader
@@ -104,11 +103,10 @@ def test_two_optimizers_each_add_their_own_gradient(toggle):
     assert found[KEY] == pytest.approx(total, rel=1e-6)
 
 
-def test_a_gradient_that_may_be_clipped_gets_another_key():
+def test_a_pass_that_lightning_did_not_run_is_seen_too():
     module = Manual()
     module.manual_backward = torch.Tensor.backward
-    with pytest.warns(ObserverWarning, match="manual_backward"):
-        assert list(logged(module)) == ["train/clipped_grad_norm"]
+    assert logged(module) == logged(Manual())
 
 
 def test_mistakes_name_their_fix():

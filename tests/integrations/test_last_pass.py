@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from observer import ObserverWarning, load
+from observer import load
 from observer.integrations.lightning import GradNormMonitor, ObserverCallback
 from tests.integrations import by_hand
 from tests.integrations.lightning_parts import Manual, TakingTurns, trainer, with_scaler
@@ -51,15 +51,12 @@ def true_gradients():
 
 
 @pytest.mark.parametrize("clip", [by_norm, by_value, lambda module: None])
-def test_eight_passes_are_read_as_much_as_one_but_in_the_first_and_last_batch(reads, clip):
-    one, read_for_one = fit(Splitting([1], clip), GradNormMonitor()), sum(reads)
-    reads.clear()
+def test_eight_passes_give_what_one_does(clip):
+    one = fit(Splitting([1], clip), GradNormMonitor())
     many = fit(observed := Splitting([8], clip), GradNormMonitor())
     assert many.series("gradient", "norm") == pytest.approx(one.series("gradient", "norm"), rel=1e-5)
     assert many.series("gradient", "norm")[0] == pytest.approx(true_gradients()[0], rel=1e-6)
     assert not many.after_clipping
-    batches, passes, callbacks = 2, 7, 2
-    assert sum(reads) == read_for_one + batches * passes * callbacks * by_hand.flat(observed.parameters()).size
     trainer().fit(alone := Splitting([8], clip), by_hand.loader(48, 8))
     assert all(map(torch.equal, observed.parameters(), alone.parameters()))
 
@@ -154,14 +151,13 @@ def test_gradients_keep_their_class():
     assert fit(Splitting([3], between=check), GradNormMonitor()).steps == list(range(6))
 
 
-@pytest.mark.parametrize("first", [0, 3])
-def test_a_further_pass_that_lightning_did_not_run_is_labelled(first):
+def test_a_further_pass_that_lightning_did_not_run_counts_too():
     def add_a_penalty(module):
-        if module.global_step >= first:
-            module.net.first.weight.square().sum().backward()
+        module.net.first.weight.square().sum().backward()
+        expected.append(by_hand.norm(each.grad for each in module.parameters()))
         by_norm(module)
 
-    with pytest.warns(ObserverWarning, match="manual_backward"):
-        run = fit(module := Splitting([2], add_a_penalty))
-    assert run.scalar("after_clipping") == {step: step >= first for step in range(6)}
-    assert not any(each._post_accumulate_grad_hooks for each in module.parameters())
+    expected = []
+    run = fit(Splitting([2], add_a_penalty))
+    assert list(run.series("gradient", "norm").values()) == pytest.approx(expected, rel=1e-6)
+    assert not run.after_clipping

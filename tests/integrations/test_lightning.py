@@ -117,55 +117,20 @@ def test_two_callbacks_can_each_watch_a_part():
         assert load(callback.observer.directory).series("gradient", "norm") == pytest.approx(expected, rel=1e-6)
 
 
-def test_a_backward_pass_that_lightning_did_not_run_is_labelled():
+def test_passes_and_steps_that_bypass_lightning_are_seen_all_the_same():
     module = Manual()
     module.manual_backward = torch.Tensor.backward
-    with pytest.warns(ObserverWarning, match="manual_backward"):
-        run = fit(module)
-    assert run.after_clipping
-    assert run.series("gradient", "norm")[0] == pytest.approx(0.5, rel=1e-5)
-
-
-def test_an_early_reading_is_not_taken_for_a_later_unseen_pass():
-    module, passes = TakingTurns(), iter(range(100))
-    own = module.manual_backward
-    module.manual_backward = lambda loss: loss.backward() if next(passes) % 2 else own(loss)
-    with pytest.warns(ObserverWarning, match="manual_backward"):
-        run = fit(module)
-    assert run.after_clipping
-    assert run.series("gradient", "norm", "net.second")[0] == pytest.approx(0.1, rel=1e-5)
-
-
-def test_a_step_with_fewer_passes_than_any_before_is_labelled_once():
-    class Shrinking(Manual):
-        def on_train_epoch_start(self):
-            self.accumulate = 3 - self.current_epoch
-
-    with pytest.warns(ObserverWarning, match="possibly clipped"):
-        run = fit(Shrinking(), max_epochs=2)
-    assert run.scalar("after_clipping") == {2: 0, 5: 0, 7: 1, 9: 0, 11: 0}
-
-
-def test_steps_that_bypass_lightning_are_reported():
-    module = Manual()
     module.optimizers = lambda: module.trainer.optimizers[0]
-    with pytest.warns(ObserverWarning, match="use_pl_optimizer"):
-        trainer(ObserverCallback()).fit(module, loader())
+    assert_same(fit(module), by_hand.train(by_hand.sgd, clip=0.5)[1], prefix="net.")
 
 
-@pytest.mark.parametrize("manual", [False, True])
-def test_eight_micro_batches_are_measured_no_more_than_one(reads, manual):
-    def measured(accumulate, steps):
+def test_eight_micro_batches_are_measured_no_more_than_one(reads):
+    def measured(accumulate):
         reads.clear()
-        module, options = Automatic(), {"accumulate_grad_batches": accumulate}
-        if manual:
-            module, options = Manual(accumulate=accumulate), {}
-        fit(module, {"every": 1}, loader(8 * steps, 8 // accumulate), **options)
+        fit(Automatic(), {"every": 1}, loader(32, 8 // accumulate), accumulate_grad_batches=accumulate)
         return sum(reads)
 
-    # Under manual optimisation nothing says which pass ends the first step, so each is read.
-    assert measured(8, 1) == measured(1, 1) + manual * 7 * by_hand.flat(by_hand.Net().parameters()).size
-    assert measured(8, 4) - measured(8, 1) == measured(1, 4) - measured(1, 1) > 0
+    assert measured(8) == measured(1) > 0
 
 
 def test_it_uses_the_loggers_run_and_axis(tmp_path):

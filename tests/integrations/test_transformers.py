@@ -91,15 +91,20 @@ def test_a_nan_is_seen_before_clipping_spreads_it():
     assert training.model.second.weight.isnan().all()
 
 
-def test_without_the_trainer_it_falls_back_to_a_labelled_reading(monkeypatch, wandb_run):
+def test_it_needs_nothing_of_the_trainer_itself(monkeypatch):
     monkeypatch.setattr(integration, "_calling_trainer", lambda state: None)
-    with pytest.warns(ObserverWarning, match="after clipping"):
-        _, run = train()
-    assert run.after_clipping
-    assert run.series("gradient", "norm") == pytest.approx(dict.fromkeys(range(12), 0.5), rel=1e-5)
-    keys = {key for row in history(wandb_run) for key in row}
-    assert "clipped_gradient_norm/total_model" in keys
-    assert "gradient_norm/total_model" not in keys
+    assert_same(train()[1], by_hand.train(adamw, epochs=2, clip=0.5)[1])
+
+
+def test_a_callback_that_passes_steps_keeps_its_rows_beside_the_trainers(wandb_run):
+    class Logging(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            wandb.log({"mine": state.global_step}, step=state.global_step)
+
+    trainer(ObserverCallback(strict=True), Logging(), report_to="wandb", logging_steps=5).train()
+    rows = [row for row in history(wandb_run) if "mine" in row]
+    assert [(row["user_step"], row["mine"]) for row in rows] == [(step, step) for step in range(1, 13)]
+    assert [step for step, _ in charted(wandb_run, "recorder/loss")] == list(range(1, 13))
 
 
 def test_a_subclass_with_its_own_training_step():

@@ -39,11 +39,12 @@ def test_one_step_by_hand():
 def test_before_and_after_clipping_have_different_names(wandb_run):
     model = G()
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    with recording(model, optimizer) as a, recording(model, optimizer, directory="b", name="b").watch():
+    with recording(model, optimizer) as a, recording(model, optimizer, directory="b", name="b") as b:
         for _ in range(2):
             model().backward()
             a.step()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            b.step(after_clipping=True)
             optimizer.step()
             optimizer.zero_grad()
     stepped, watched = load("record"), load("b")
@@ -262,6 +263,7 @@ def test_a_step_that_the_user_skips_is_marked():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with recording(model, optimizer) as observer:
         for step in range(3):
+            optimizer.zero_grad()
             model().backward()
             observer.step()
             if step != 1:
@@ -386,7 +388,8 @@ def test_one_transfer_a_step_whatever_the_layer_count(depth, monkeypatch):
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     with recording(model, optimizer, every=2, activations=True) as observer, count_transfers() as transfers:
         train(observer, model, optimizer, 3)
+        backward(model)
         with Operations() as seen:
-            backward(model), observer.step(), optimizer.step()
+            observer.step(), optimizer.step()
     assert len(transfers) == 4
     assert "_local_scalar_dense" not in seen.names

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from observer import Observer
-from observer.loop import module_hooks
+from observer.forward import module_hooks
 from observer.measure import backends, updates
 from observer.measure.backends import numba as cpu
 from observer.measure.batch import batch_of
@@ -38,10 +38,10 @@ class Launches(TorchDispatchMode):
         while frame and not frame.f_globals["__name__"].startswith(("observer", "tests", "torch.optim")):
             frame = frame.f_back
         caller = frame.f_globals["__name__"] if frame else ""
-        # The model's own operations pass through `loop.operations`.
+        # The model's own operations pass through these two modules.
         if (
             caller.startswith("observer")
-            and caller != "observer.loop.operations"
+            and caller not in ("observer.forward.operations", "observer.drivers.autograd", "observer.drivers.patches")
             and not function.is_view
             and name not in FREE
         ):

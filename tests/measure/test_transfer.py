@@ -14,6 +14,7 @@ from observer import Observer, load
 from observer.errors import ErrorPolicy
 from observer.loop import delivery
 from observer.measure import transfer as module
+from observer.measure.backends import portable
 from observer.measure.meter import Meter
 from observer.measure.transfer import Transfer
 from observer.probes import grad_norm
@@ -143,11 +144,12 @@ def test_a_snapshot_is_worked_through_over_later_steps_and_none_falls_far_behind
     assert every < 40 or (max(lags) > 5 and lags[-1] == 1)
 
 
-def test_steps_on_two_devices_never_read_a_value(gpu):
+def test_steps_on_two_devices_never_read_a_value(gpu, monkeypatch):
     """A fake tensor has no values: it raises on `.item()`, and where tensors of two devices meet.
 
     "lazy" is the device type whose fake tensors work in a build without CUDA.
     """
+    monkeypatch.setattr(portable, "has_float64", lambda device: True)  # as CUDA has
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = nn.ModuleList(nn.Linear(1100, 1000, device=f"lazy:{index}", dtype=torch.bfloat16) for index in (0, 1))
         optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, foreach=False)
@@ -158,7 +160,7 @@ def test_steps_on_two_devices_never_read_a_value(gpu):
             observer.step(torch.empty((), device="lazy:1"))
             optimizer.step()
     assert (len(gpu.events), gpu.waits) == (3 * 2, 0)
-    observer.recorder.delivery.waiting.clear()  # they have no values to deliver when the Observer is dropped
+    observer._delivery.waiting.clear()  # they have no values to deliver when the Observer is dropped
 
 
 @needs_gpu

@@ -148,7 +148,10 @@ def train_whole(model, steps=3, **options):
 
 
 def assert_same_figures(run, expected):
-    assert (run.groups, run.signals) == (expected.groups, expected.signals)
+    assert run.groups == expected.groups
+    assert {signal: set(names) for signal, names in run.signals.items()} == {
+        signal: set(names) for signal, names in expected.signals.items()
+    }
     for signal, statistics in expected.signals.items():
         # The two trainings round differently, which moves single values across a threshold.
         for statistic in (name for name in statistics if not name.startswith(("zeros", "underflow"))):

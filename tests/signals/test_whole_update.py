@@ -78,7 +78,7 @@ class Loop:
             assert run.summary("update", "total_model", step).norm == pytest.approx(
                 self.truth["update"][step], rel=1e-6
             )
-        assert not any(run.scalar("skipped").values()) and not run.problems
+        assert not any(run.scalar("skipped").values()) and len(run.problems) == (not run.finished)
         assert self.observer.alerts == diagnose(run) == []
         return run
 

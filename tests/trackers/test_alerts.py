@@ -126,15 +126,15 @@ def test_going_back_to_an_earlier_step_withdraws_its_alerts():
     assert observer.alerts == diagnose(observer.directory)
 
 
-def test_watch_says_that_clipping_spreads_a_nan():
+def test_watch_sees_a_nan_before_clipping_spreads_it():
     model = Net()
     model.taps[1] = backward_times(math.nan)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with pytest.warns(AlertWarning, match="clipping"), Observer(model, optimizer, strict=True).watch() as observer:
+    with pytest.warns(AlertWarning), Observer(model, optimizer, strict=True).watch() as observer:
         model.loss().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-    assert brief(observer.alerts) == [("non_finite", "total_model")]
+    assert brief(observer.alerts) == [("non_finite", "layers.1")]
 
 
 def test_a_warning_points_at_the_users_line():

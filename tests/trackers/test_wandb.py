@@ -306,7 +306,7 @@ def test_a_notebook_cell_that_runs_twice(wandb_run, watching):
     assert hooks[0] == hooks[1] > (1, 0)
     check_users_rows(wandb_run, "step=i")
     if watching:
-        assert charted(wandb_run, "clipped_gradient_norm/G") == RISING
+        assert charted(wandb_run, "gradient_norm/G") == RISING
         assert list(load(Path(wandb_run.dir).parent).series("gradient", "norm").items()) == RISING
 
 

@@ -40,7 +40,6 @@ from observer.health.rules.schedule_lost import ScheduleLost
 from observer.health.rules.schedule_too_fast import ScheduleTooFast
 from observer.health.rules.stuck_weights import StuckWeights
 from observer.health.rules.unbounded_loss import UnboundedLoss
-from observer.health.rules.unknown_scaler import UnknownScaler
 from observer.health.rules.untied_weights import UntiedWeights
 from observer.health.rules.validation_in_train_mode import ValidationInTrainMode
 from observer.health.rules.vanishing_gradients import VanishingGradients
@@ -70,7 +69,6 @@ RULES: tuple[type[Rule], ...] = (
     ClippedTooLate,
     MisplacedScheduler,
     ScheduleTooFast,
-    UnknownScaler,
     RisingLoss,
     NotOptimized,
     RouterCollapse,

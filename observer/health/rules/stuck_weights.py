@@ -118,7 +118,7 @@ class StuckWeights(Rule):
         count = self.unstepped.advance(frame.step, not frame.broken_gradient.any(), True)[0]
         if count >= frame.limits.idle_steps and (stuck := self.told.mark(frame.step, frame.gradient > 0)).any():
             message = (
-                f"The optimizer has not stepped once in {count:.0f} steps. Call optimizer.step(), and call "
-                "observer.step() once for each such call, not for each micro-batch."
+                f"The optimizer has not stepped once in {count:.0f} steps. Call optimizer.step(), and see that "
+                "the Observer has the optimizer that the loop steps."
             )
             yield self.finding(frame, message, None, stuck, self.unstepped.start())

@@ -1,34 +1,33 @@
-"""Hooks that show signals the forward and backward passes of a snapshot."""
+"""The hooks of one snapshot."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from observer.errors import ErrorPolicy
-from observer.loop import side_pass
-from observer.loop.module_hooks import Hook, HookSet, out_of_sight
-from observer.loop.operations import Call, Listener, Operation, Operations
-from observer.loop.side_pass import Tap, Traced
+from observer.forward import side_pass
+from observer.forward.module_hooks import Hook, HookSet, out_of_sight
+from observer.forward.operations import Call, Listener, Operation, Operations
+from observer.forward.side_pass import Tap, Traced
 from observer.measure.eager import eager
 from observer.measure.meter import Meter
 from observer.measure.transfer import Transfer, is_distributed
 from observer.model.compiled import CompiledParts
 from observer.model.groups import Groups
-from observer.model.loss_scale import LossScale
 from observer.model.nesting import main_output
 from observer.model.observed import Observed
-from observer.model.stages import Stages, is_micro_batch
+from observer.model.stages import Stages
 from observer.model.tree import FSDP2, Node, is_a
+from observer.model.unscaler import Unscaler
 from observer.sandbox import Sandbox, SandboxError
-from observer.signals.base import Handles, Signal
 
 NO_PASS = (
     "observer saw no forward pass, so it has no activations. It must be made before the step's forward pass. If the "
@@ -44,10 +43,20 @@ Watcher = Callable[[torch.Tensor, bool, bool], None]
 """Takes a local tensor, whether that is a gradient, and whether the model was in training mode."""
 
 
-def is_capturing(errors: ErrorPolicy) -> bool:
-    """Whether a CUDA graph is being captured, which our copies and events would break."""
+Collect = Callable[[], Mapping[str, Callable[[], Any]]]
+"""Gives what a signal has launched, by name, once the step has ended."""
+
+
+class Signal(Protocol):
+    subject: str
+
+    def before_forward(self, hooks: ForwardHooks) -> Collect: ...
+
+
+def is_capturing(errors: ErrorPolicy | None) -> bool:
+    """Whether a CUDA graph is being captured, which our copies and events would break. If so, it may warn."""
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    if capturing:
+    if capturing and errors is not None:
         errors.warn("capture", "observer records nothing inside a captured CUDA graph.")
     return capturing
 
@@ -83,7 +92,7 @@ class ForwardHooks:
         self,
         observed: Observed,
         groups: Groups,
-        scale: LossScale,
+        scale: Unscaler,
         signals: Sequence[Signal],
         traced: Traced | None = None,
     ) -> None:
@@ -93,7 +102,7 @@ class ForwardHooks:
         self.sampled: set[str] = set()  # the paths of the modules that were seen in a side pass
         self.rectified: set[str] = set()  # those of them whose output went into a ReLU
         self.is_partial = False  # whether a side pass was given up
-        self.collectors: dict[Signal, Callable[[], Handles]] = {}
+        self.collectors: dict[Signal, Collect] = {}
         self._root, self._traced = groups.root.module, traced
         self._model = self._root if observed.model is None else observed.model
         self._outputs: list[tuple[Node, Watcher, bool]] = []
@@ -264,7 +273,7 @@ class ForwardHooks:
         """Whether this pass leads to a backward one. Reentrant checkpointing turns gradients off inside it."""
         if self._outer_grad:
             return self._outer_grad[0]
-        if isinstance(self._root, Stages) and not is_micro_batch():
+        if isinstance(self._root, Stages) and not self._root.is_in_micro_batch:
             return False
         in_autograd_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         return torch.is_grad_enabled() or in_autograd_function

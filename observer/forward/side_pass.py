@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from observer.loop.module_hooks import HookSet, out_of_sight
+from observer.forward.module_hooks import HookSet, out_of_sight
 from observer.model.nesting import leaves, map_leaves
 from observer.model.tree import COMPILED, DEEPSPEED, FSDP2, is_a
 from observer.sandbox import Sandbox, sandbox

@@ -35,7 +35,7 @@ def _has_gradient(parameter: nn.Parameter, gradient: weakref.ref[torch.Tensor], 
     return now is not None and now is gradient() and now._version == version
 
 
-class LossScale:
+class Unscaler:
     """Knows which gradients a GradScaler has unscaled. The scaler has no public way to tell."""
 
     def __init__(self, observed: Observed) -> None:
@@ -55,7 +55,7 @@ class LossScale:
         if (scaler := self._observed.active_scaler()) is not None:
             return scaler._scale  # type: ignore[no-any-return]
         # While a scaler steps a fused optimizer, it leaves the scale there.
-        scales = attributes(self._observed.optimizers(), "grad_scale")
+        scales = attributes(self._observed.followed(), "grad_scale")
         return next((scale for scale in scales if isinstance(scale, torch.Tensor)), None)
 
     def divisors(self, parameters: Sequence[nn.Parameter], transfer: Transfer) -> Deferred[Floats]:
@@ -65,9 +65,9 @@ class LossScale:
             return lambda: np.ones(count)
         states: dict[int, dict[str, Any]] = getattr(self._observed.active_scaler(), "_per_optimizer_states", {})
         done = {key for key, state in states.items() if state["stage"] is not OptState.READY}
-        if optimizers := self._observed.optimizers():
+        if optimizers := self._observed.followed():
             # The scaler may know an optimizer by its wrapper. It never unscales what no optimizer holds.
-            done |= {id(inner) for given, inner in self._observed.wrappers() if id(given) in done}
+            done |= {id(inner) for given, inner in self._observed.followed_pairs() if id(given) in done}
             finished = (optimizer for optimizer in optimizers if id(optimizer) in done or self.are_used(optimizer))
             unscaled = {id(parameter) for optimizer in finished for parameter in held_by(optimizer)}
             scaled = np.array([id(parameter) not in unscaled for parameter in parameters], np.bool_)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
-from observer.loop.module_hooks import Hook, HookSet
+from observer.forward.module_hooks import Hook, HookSet
 from observer.model.tree import Node
 
 

@@ -1,0 +1,1 @@
+"""One file for each library whose events drive the timeline. Every patch of another library is here."""

@@ -1,0 +1,88 @@
+"""Finds objects that the Observer was not given. Each search runs once, and none in an ordinary step."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterable, Sequence
+from traceback import walk_stack
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from observer.measure.optimizers import held_by, layers_of
+from observer.model.tree import shards_of_gathered
+
+MOST_NODES = 200_000  # of a loss's graph
+
+
+def callers(word: str = "") -> list[Any]:
+    """The objects whose methods are under way, the outermost first; only those with this word in their name."""
+    frames = [frame for frame, _ in walk_stack(sys._getframe()) if word in frame.f_code.co_name]
+    return [frame.f_locals.get("self") for frame in reversed(frames) if frame.f_code.co_varnames[:1] == ("self",)]
+
+
+def instances_of(kind: type | tuple[str, str]) -> list[Any]:
+    """The live objects of a class, which may be given by its module and name. `gc.freeze()` hides older ones."""
+    base = getattr(sys.modules.get(kind[0]), kind[1], None) if isinstance(kind, tuple) else kind
+    kinds = [] if base is None else [base]
+    for known in kinds:
+        kinds += type.__subclasses__(known)
+    wanted = set(kinds)
+    return [item for item in gc.get_objects() if type(item) in wanted]
+
+
+def leaves_of(roots: Sequence[Any]) -> list[Any]:
+    """The tensors whose gradients a backward pass from these roots would add to."""
+    nodes = [root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None]
+    seen = set(nodes)
+    for node in nodes:
+        if len(nodes) < MOST_NODES:
+            parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
+            nodes += parents
+            seen |= parents
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def live_optimizers() -> list[Optimizer]:
+    """Those that step by themselves, rather than through one that they wrap."""
+    optimizers = (each for each in instances_of(Optimizer) if "param_groups" in vars(each) and "state" in vars(each))
+    return [optimizer for optimizer in optimizers if layers_of(optimizer)[-1] is optimizer]
+
+
+class Network(NamedTuple):
+    """A module that is part of no other."""
+
+    module: nn.Module
+    parameters: frozenset[int]  # by `id`, with the gathered stand-ins of FSDP2's
+
+
+def live_networks() -> list[Network]:
+    modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    networks = []
+    for module in modules:
+        if id(module) not in children:
+            parameters = frozenset([*map(id, module.parameters()), *shards_of_gathered(list(module.modules()))])
+            networks += [Network(module, parameters)] if parameters else []
+    return networks
+
+
+def covering(networks: Sequence[Network], tensors: Iterable[Any]) -> list[Network]:
+    """The fewest networks that hold these tensors. Of two that hold the same, the one with more wrappers is taken."""
+    wanted = set(map(id, tensors))
+    chosen: list[Network] = []
+
+    def fit(network: Network) -> tuple[int, int, int]:
+        held = len(wanted & network.parameters)
+        return held, -len(network.parameters), sum(1 for _ in network.module.modules()) if held else 0
+
+    while networks and fit(best := max(networks, key=fit))[0]:
+        chosen.append(best)
+        wanted -= best.parameters
+    return chosen
+
+
+def holds_any(optimizer: Optimizer, parameters: Iterable[int]) -> bool:
+    return not set(map(id, held_by(optimizer))).isdisjoint(parameters)

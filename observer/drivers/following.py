@@ -1,0 +1,126 @@
+"""Keeps the right drivers attached while the Observer's model and optimizers are given, found and replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from observer.drivers import discovery
+from observer.drivers.autograd import AutogradDriver
+from observer.drivers.deepspeed import DeepSpeedDriver
+from observer.drivers.optimizer import OptimizerDriver
+from observer.drivers.pipeline import PipelineDriver
+from observer.drivers.scaler import ScalerDriver
+from observer.drivers.search import Search
+from observer.loop.timeline import Driver, Mode, Timeline
+from observer.measure.eager import eager
+from observer.model.stages import Stages
+
+MOST_SEARCHES = 8  # among all objects, for passes that lead to no module
+
+
+class _AnyOptimizer:
+    """Offers every optimizer of the process, as it is about to step."""
+
+    def __init__(self, offer: Callable[[Optimizer], object]) -> None:
+        self._offer = offer
+
+    def attach(self, timeline: Timeline) -> Callable[[], None]:
+        return register_optimizer_step_pre_hook(self._pre_hook).remove
+
+    @eager
+    def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._offer(optimizer)  # Hooks that this gives the optimizer still run in this step.
+
+
+class Following:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._observed = timeline.observed
+        self._search = Search(timeline.observed)
+        self._attached: dict[Hashable, Callable[[], None]] = {}
+        self._further: dict[Hashable, Callable[[], Driver]] = {}
+        self._searches = 0
+        self._foreign: WeakSet[Optimizer] = WeakSet()
+
+    def _wanted(self) -> dict[Hashable, Callable[[], Driver]]:
+        observed = self._observed
+        timeline = self._timeline
+        if timeline.mode is Mode.CLOSED or (observed.model is None and not timeline.is_watching):
+            return {}
+        if (engine := observed.engine()) is not None:
+            return {engine: lambda: DeepSpeedDriver(engine)} | self._further
+        wanted: dict[Hashable, Callable[[], Driver]] = {"scaler": lambda: ScalerDriver(self._is_ours)}
+        if isinstance(stages := observed.model, Stages):
+            wanted[stages] = lambda: PipelineDriver(stages)
+        else:
+            wanted["autograd"] = lambda: AutogradDriver(self._on_unknown)
+        if not observed.has_given_optimizers():
+            wanted["any optimizer"] = lambda: _AnyOptimizer(self._offer)
+        for given, optimizer in observed.followed_pairs():
+            wanted[optimizer] = lambda given=given, optimizer=optimizer: OptimizerDriver(given, optimizer)  # type: ignore[misc]
+        return wanted | self._further
+
+    def update(self) -> None:
+        """Attach what is missing, and undo what is no longer wanted."""
+        wanted = self._wanted()
+        for key in [key for key in self._attached if key not in wanted]:
+            self._attached.pop(key)()
+        for key, make in wanted.items():
+            if key not in self._attached:
+                self._attached[key] = make().attach(self._timeline)
+        self._timeline.collector.toggling.follow(self._observed.optimizers() if wanted else [])
+
+    def watch(self, mode: Mode) -> None:
+        observed = self._observed
+        self._timeline.mode = mode
+        observed.is_searching = not observed.has_given_optimizers()
+        if observed.model is None and not observed.is_searching:
+            self._search.take_parameters_of(observed.optimizers())
+        self.refresh()
+
+    def refresh(self) -> None:
+        """What is observed has changed."""
+        self.update()
+        if self._timeline.step is None and self._observed.model is not None:
+            self._timeline.recorder.prepare()
+
+    def _on_unknown(self, roots: Sequence[Any]) -> None:
+        """A backward pass begins while the model, or its optimizers, have yet to be found."""
+        if self._search.has_listed_optimizers or self._searches >= MOST_SEARCHES:
+            return
+        self._searches += 1
+        with self._timeline.errors.guard("find the model and its optimizers"):
+            if self._observed.model is None:
+                self._search.find_model(discovery.leaves_of(roots))
+            self._search.find_optimizers()
+            self.update()
+
+    def _offer(self, optimizer: Optimizer) -> None:
+        if self._is_ours(optimizer) and self._search.note_step(optimizer):
+            self.update()
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        if optimizer in self._attached:
+            return True
+        if optimizer in self._foreign or "any optimizer" not in self._attached:
+            return False
+        with self._timeline.errors.guard("find the model and its optimizers"):
+            if self._search.offer(optimizer, is_watching=self._timeline.is_watching):
+                self.update()
+                return True
+        self._foreign.add(optimizer)
+        return False
+
+    def add(self, driver: Driver) -> None:
+        """Attach a further driver, which stays until `close`."""
+        self._further[id(driver)] = lambda: driver
+        self.update()
+
+    def close(self) -> None:
+        while self._attached:
+            self._attached.popitem()[1]()

@@ -1,0 +1,73 @@
+"""Follows a schedule of `torch.distributed.pipelining`. One of its steps counts as one backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from observer.drivers.discovery import instances_of
+from observer.drivers.patches import wrap_method
+from observer.loop.losses import Number, PassLoss, held
+from observer.loop.timeline import Timeline
+from observer.measure.eager import eager
+from observer.model.stages import SCHEDULE, Stages, stages_of
+
+
+class PipelineDriver:
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._losses: list[Number] = []  # of the micro-batches of the schedule's present step
+
+    def attach(self, timeline: Timeline) -> Callable[[], None]:
+        undo = ExitStack()
+        for stage in self._stages.stages:
+            undo.callback(wrap_method(stage, "forward_one_chunk", self._forward))
+        for schedule in self._schedules():
+            undo.callback(wrap_method(schedule, "step", partial(self._step, timeline, schedule)))
+            undo.callback(wrap_method(schedule, "_compute_loss", self._compute_loss))
+        return undo.close
+
+    def _schedules(self) -> list[Any]:
+        if self._stages.schedule is not None:
+            return [self._stages.schedule]
+        first = self._stages.stages[0]
+        return [schedule for schedule in instances_of(SCHEDULE) if first in stages_of(schedule)]
+
+    def _forward(self, call: partial[Any]) -> Any:
+        """A stage also runs once outside this call, on stand-ins, to learn the shapes of its outputs."""
+        self._stages.is_in_micro_batch = True
+        try:
+            return call()
+        finally:
+            self._stages.is_in_micro_batch = False
+
+    def _compute_loss(self, call: partial[Any]) -> Any:
+        loss = call()
+        self._note(loss)
+        return loss
+
+    @eager
+    def _note(self, loss: Any) -> None:
+        if getattr(loss, "shape", None) == ():
+            self._losses.append(held(loss))
+
+    def _step(self, timeline: Timeline, schedule: Any, call: partial[Any]) -> Any:
+        self._losses = []
+        started = timeline.backward_started() if schedule._has_backward else None
+        try:
+            result = call()
+        except BaseException:
+            timeline.backward_failed()
+            raise
+        if started is not None:
+            timeline.backward_finished(started, partial(self._loss, schedule), is_last=None)
+        return result
+
+    def _loss(self, schedule: Any) -> PassLoss:
+        """The micro-batches' losses are weighted as the schedule has weighted their gradients."""
+        losses = self._losses[-schedule._n_microbatches :]  # Any earlier one served to infer a shape.
+        if not losses:
+            return PassLoss(None)
+        return PassLoss(sum(losses) / (len(losses) if getattr(schedule, "scale_grads", False) else 1))

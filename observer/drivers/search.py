@@ -1,0 +1,159 @@
+"""Chooses the model and the optimizers for `watch()`, where they were left out, and says so if there was a choice."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from observer.drivers import discovery
+from observer.drivers.discovery import Network, holds_any
+from observer.measure.optimizers import held_by
+from observer.model.observed import Observed
+from observer.model.tree import Tree
+
+# Another network that has an optimizer is taken to train beside the first, as a GAN's two do. It is left out again if
+# it has had no step by this many of the others'.
+PROBATION = 20
+FEW_WRITES = 2  # by which one network's initialisation may exceed another's
+
+CHOSE = "observer watches {}. To choose for yourself, pass them: Observer(model, optimizer).watch()."
+LEFT_OUT = "observer no longer watches {}, which has not trained beside the rest. Until now it was part of total_model."
+NO_MODULE = (
+    "observer found no module that holds the optimizer's parameters, so it names them by their place. For the names "
+    "of layers, pass the model: Observer(model).watch()."
+)
+ANOTHER = (
+    "observer does not watch a further {}, which trains another model. To record that too, give it an Observer of its "
+    "own."
+)
+
+
+def _name(module: nn.Module) -> str:
+    return Tree(module).root.kind
+
+
+def _writes(optimizer: Optimizer) -> int:
+    """How often its weights were written to in place, which shows training where the optimizer keeps no state."""
+    return max((parameter._version for parameter in held_by(optimizer) if not parameter.is_inference()), default=0)
+
+
+class Search:
+    def __init__(self, observed: Observed) -> None:
+        self._observed = observed
+        self._networks: dict[str, Network] = {}  # by their names in the model, if that has several
+        self._on_probation: dict[str, list[Optimizer]] = {}
+        self._stepped: set[Optimizer] = set()
+        self._steps = 0
+        self.has_listed_optimizers = False
+
+    def find_model(self, tensors: Sequence[Any]) -> None:
+        """Take for the model whatever holds these parameters and has an optimizer."""
+        observed = self._observed
+        gc.collect()  # Models of earlier runs may still be waiting for it.
+        live = discovery.live_networks()
+        optimizers = observed.optimizers() or discovery.live_optimizers()
+        networks = discovery.covering(live, tensors)
+        trained = [each for each in networks if any(holds_any(optimizer, each.parameters) for optimizer in optimizers)]
+        if not networks:
+            return
+        chosen = trained or networks
+        others = self._beside(chosen, live, optimizers) if observed.is_searching else []
+        self._name_networks([*chosen, *others])
+        self._on_probation = {name: [] for name, network in self._networks.items() if network in others}
+        modules = {name: network.module for name, network in self._networks.items()}
+        observed.assign("model", nn.ModuleDict(modules) if len(modules) > 1 else chosen[0].module)
+        self.find_optimizers(optimizers)
+        if len(modules) > 1 or len(networks) > 1:
+            self._tell()
+
+    @staticmethod
+    def _beside(chosen: list[Network], live: list[Network], optimizers: list[Optimizer]) -> list[Network]:
+        """The networks of the other optimizers, unless one has trained and the other has not, as in earlier runs."""
+        parameters = frozenset().union(*(network.parameters for network in chosen))
+        ours = [optimizer for optimizer in optimizers if holds_any(optimizer, parameters)]
+        has_state = any(optimizer.state for optimizer in ours)
+        writes = max(map(_writes, ours), default=0) + FEW_WRITES
+        others = [each for each in optimizers if each not in ours]
+        others = [each for each in others if bool(each.state) == has_state and _writes(each) <= writes]
+        return discovery.covering(live, chain.from_iterable(map(held_by, others)))
+
+    def _name_networks(self, networks: list[Network]) -> None:
+        names = [_name(network.module) for network in networks]
+        counts = Counter(names)
+        for place, (name, network) in enumerate(zip(names, networks, strict=True)):
+            number = names[:place].count(name)
+            self._networks[f"{name}_{number}" if counts[name] > 1 else name] = network
+
+    def take_parameters_of(self, optimizers: Sequence[Optimizer]) -> None:
+        """Find the model of some optimizers, or else make one of their bare parameters."""
+        parameters = list(chain.from_iterable(map(held_by, optimizers)))
+        self.find_model(parameters)
+        if self._observed.model is None:
+            holder = nn.Module()
+            for place, parameter in enumerate(parameters):
+                holder.add_module(str(place), nn.Module())
+                holder._modules[str(place)]._parameters["weight"] = parameter  # type: ignore[union-attr]
+            self._observed.assign("model", holder)
+            self._observed.errors.warn("no module", NO_MODULE)
+
+    def find_optimizers(self, live: Sequence[Optimizer] | None = None) -> None:
+        """Take on the model's live optimizers. Where two hold the same parameter, only a step tells which counts."""
+        observed = self._observed
+        if self.has_listed_optimizers or not observed.is_searching or observed.model is None:
+            return
+        self.has_listed_optimizers = True
+        places = {id(parameter): place for place, parameter in enumerate(observed.parameters())}
+        ours = [each for each in (discovery.live_optimizers() if live is None else live) if holds_any(each, places)]
+        holders = Counter(key for optimizer in ours for key in map(id, held_by(optimizer)))
+        alone = [each for each in ours if all(holders[key] == 1 for key in map(id, held_by(each)))]
+        alone.sort(key=lambda each: min(places.get(id(parameter), len(places)) for parameter in held_by(each)))
+        observed.found += [optimizer for optimizer in alone if optimizer not in observed.found]
+        for name, optimizers in self._on_probation.items():
+            optimizers += [each for each in observed.found if holds_any(each, self._networks[name].parameters)]
+
+    def offer(self, optimizer: Optimizer, *, is_watching: bool) -> bool:
+        """An optimizer that we do not follow is about to step. Returns whether we follow it from now on."""
+        observed = self._observed
+        if observed.model is None and is_watching:
+            self.take_parameters_of([optimizer])
+        model = observed.model
+        if isinstance(model, nn.ModuleDict):
+            for name, network in self._networks.items():
+                if name not in model and holds_any(optimizer, network.parameters):
+                    model[name] = network.module
+        if model is not None and holds_any(optimizer, map(id, model.parameters())):
+            observed.found += [] if optimizer in observed.found else [optimizer]
+            return True
+        if is_watching and self._networks and len(held_by(optimizer)) > 1:
+            observed.errors.warn("another", ANOTHER.format(type(optimizer).__name__))
+        return False
+
+    def note_step(self, optimizer: Optimizer) -> bool:
+        """Count a step of an optimizer that we follow. Returns whether that has ended some network's probation."""
+        if not self._on_probation:
+            return False
+        self._steps += 1
+        self._stepped.add(optimizer)
+        if self._steps < PROBATION:
+            return False
+        model = self._observed.model
+        idle = {name: held for name, held in self._on_probation.items() if self._stepped.isdisjoint(held)}
+        self._on_probation = {}
+        for name, optimizers in idle.items():
+            assert isinstance(model, nn.ModuleDict)
+            del model[name]
+            self._observed.found = [each for each in self._observed.found if each not in optimizers]
+        if idle:
+            self._observed.errors.warn("left out", LEFT_OUT.format(" and ".join(idle)))
+        return bool(idle)
+
+    def _tell(self) -> None:
+        optimizers = " and ".join(type(optimizer).__name__ for optimizer in self._observed.optimizers())
+        chosen = " and ".join(self._networks) + (f", with {optimizers}" if optimizers else "")
+        self._observed.errors.warn("chose", CHOSE.format(chosen))

@@ -1,0 +1,1 @@
+"""Hooks that show signals the forward and backward passes of a snapshot."""

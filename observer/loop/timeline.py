@@ -1,0 +1,555 @@
+"""The one model of a step, which every way into the library drives.
+
+A step is the backward passes since the last step, and the optimizer steps that use them. Its gradient is what its last
+pass left, unscaled. Its loss is the sum of its passes' unscaled losses. docs/architecture.md shows its life.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from observer.errors import is_from_outside
+from observer.forward.hooks import is_capturing
+from observer.loop import turns
+from observer.loop.collector import Collector, Started
+from observer.loop.count import CallCount
+from observer.loop.losses import Number, Part, PassLoss, TurnLoss, held
+from observer.loop.recorder import Recorder
+from observer.loop.step import State, Step
+from observer.measure.eager import eager
+from observer.measure.optimizers import held_by, weights_of
+from observer.model.masters import find_masters
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Whether `step()` comes after clipping is looked at in snapshots and in the first steps, until it seems likely.
+FIRST_STEPS = 3
+FIRST_PASSES = 64
+
+LATE = (
+    "observer.step() came after optimizer.step(), so it saw gradients that may be clipped and weights that have "
+    "moved. Call it between backward() and clipping."
+)
+
+
+class Driver(Protocol):
+    """Turns one library's events into calls of a timeline. It holds no state of the step."""
+
+    def attach(self, timeline: Timeline) -> Callable[[], None]:
+        """Returns the function that undoes it."""
+
+
+class Mode(Enum):
+    """Who says when a step's gradients are whole."""
+
+    IDLE = auto()  # nobody yet, so steps are only counted for the `log_*` calls
+    CALLED = auto()  # the user, by `step()`
+    WATCHED = auto()  # the optimizer's step shows that the latest pass was the last
+    FRAMED = auto()  # the same, but a framework numbers the steps and says where they end
+    CLOSED = auto()
+
+
+@dataclass(frozen=True)
+class Note:
+    """What the user says of a step. It measures nothing."""
+
+    number: int | None = None
+    loss: Any = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    batch: Any = None
+    after_clipping: bool = False
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _event(method: Callable[Concatenate[Timeline, P], T]) -> Callable[Concatenate[Timeline, P], T | None]:
+    """For the ways in. Trouble warns once, and an exchange with other ranks waits a few seconds at most."""
+
+    @wraps(method)
+    def call(timeline: Timeline, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        if timeline.is_closed or is_capturing(timeline.errors if timeline.is_recording else None):
+            return None
+        was_busy = timeline.is_busy
+        try:
+            timeline.is_busy = True
+            with timeline.errors.guard("record a step"), timeline.recorder.lockstep.in_step():
+                return method(timeline, *args, **kwargs)
+        except BaseException as error:
+            if is_from_outside(error):  # The step may be only half measured, so the record lists it as missing.
+                timeline.give_up_step()
+            raise
+        finally:
+            timeline.is_busy = was_busy
+            if timeline.mode is Mode.CLOSED:  # by a signal's handler or `on_alert`, in the midst of this call
+                timeline.close(exchange=False)
+        return None
+
+    return eager(call)
+
+
+class Timeline:
+    """The only code that knows the state of a step. While no step is open, it is collecting backward passes."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.observed = recorder.observed
+        self.errors = recorder.observed.errors
+        self.mode = Mode.IDLE
+        self.owner: object = None  # a watching Observer, which then lives for as long as its hooks do
+        self.is_busy = False
+        self.count = CallCount()
+        self.optimizer_steps = 0
+        self.is_last: bool | None = None  # what a framework says of the coming passes
+        self.wrappers: dict[Optimizer, Any] = {}  # the objects around the optimizers that may move weights themselves
+        self.collector = Collector(recorder)
+        self.step: Step | None = None
+        self._is_claimed = True  # False while the open step awaits the user's `step()`, having been read ahead of it
+        self._number: int | None = None  # that a framework has given the coming step
+        # The optimizers around whose step a wrapper's is under way, with the count of all steps when that began.
+        self._wrapped: dict[Optimizer, int] = {}
+        self._has_unhooked_wrapper = False
+        self._outcome: tuple[bool, Number | None] | None = None  # whether the counted step was skipped, and its scale
+        self._in_scaler = False
+        self._stepping = 0  # what `optimizer_steps` will be when the optimizer that is stepping has finished
+        self._inspected: set[int] = set()  # the optimizers that have been looked at for master weights, by `id`
+        self._whole = turns.WholeGradients()
+
+    @property
+    def is_closed(self) -> bool:
+        return self.mode is Mode.CLOSED
+
+    @property
+    def is_recording(self) -> bool:
+        return self.mode not in (Mode.IDLE, Mode.CLOSED)
+
+    @property
+    def is_watching(self) -> bool:
+        return self.mode in (Mode.WATCHED, Mode.FRAMED)
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether a call of ours, or an optimizer's step, is under way. Its hooks cannot be removed then."""
+        return self.is_busy or bool(self._wrapped) or self._stepping > self.optimizer_steps
+
+    @property
+    def awaits_optimizer(self) -> bool:
+        """Whether gradients have been read that no optimizer has used."""
+        return self.step is not None and self.step.state is State.READ
+
+    # Backward passes
+
+    @_event
+    def backward_started(self) -> Started | None:
+        """Returns what `backward_finished` needs to tell whose gradients the pass has changed."""
+        if self.collector.is_shut:
+            return None
+        if not self._is_claimed:
+            self._end(is_final=True)
+        given_up = self.collector.take_given_up()
+        if given_up is not None and self.mode is Mode.WATCHED and self.step is None:
+            with self.collector.toggling.undone():
+                if (step := self._begin(None)) is not None and given_up.slot is not None:
+                    turns.take_from_pass(step, None, given_up.slot)
+                    step.losses[None] = TurnLoss(given_up.parts)
+                self._end(is_final=True)
+        return self.collector.start(self.step)
+
+    @_event
+    def backward_finished(self, started: Started, loss: Callable[[], PassLoss], *, is_last: bool | None) -> None:
+        """`is_last` says whether an optimizer will step on what the pass left, and is None if nobody knows."""
+        step = self.step
+        self.collector.is_in_pass = False
+        if step is not None and step is not started.step and step.stepped:  # optimizers have stepped inside it
+            step.losses[None] = TurnLoss([Part(loss())])
+            return self._end_if_complete()
+        counted = self.count.step if self.count.has_calls else None
+        reached = self.collector.finish(started, loss, self.count)
+        if counted is not None and counted != self.count.step:
+            self._close_calls(counted)
+        is_last = self.is_last if is_last is None else is_last
+        if not reached or is_last is False or self.observed.is_accumulating():
+            return None
+        schedule = self.recorder.schedule
+        is_snapshot = schedule.is_snapshot(schedule.expected_step if self._number is None else self._number)
+        if self.is_watching:
+            self.collector.read(reached, summaries=is_snapshot or bool(step and step.is_snapshot))
+        elif self.mode is Mode.CALLED or (self.count.step == 0 and self.collector.finished <= FIRST_PASSES):
+            is_early = schedule.next_step < FIRST_STEPS
+            if is_snapshot or is_early or self._whole.are_changed_by_hand:
+                self.collector.probe(reached)
+        return None
+
+    def backward_failed(self) -> None:
+        self.collector.is_in_pass = False
+
+    def _close_calls(self, number: int) -> None:
+        """No further `log_*` call belongs to this step, so the rules can look at it."""
+        outcome = self._outcome
+        self._outcome = None
+        if self.recorder.schedule.last_step is None:
+            self.recorder.delivery.close_calls(number, outcome)
+
+    # The gradients are whole
+
+    @_event
+    def read_gradients(self, optimizer: Optimizer | None = None, note: Note = Note()) -> None:
+        """The gradients of one optimizer, or of all, are whole now. This is `Observer.step()`."""
+        if self.mode is Mode.IDLE:
+            self.mode = Mode.CALLED
+        if self.collector.is_shut:  # a closure is evaluated again, as by LBFGS
+            return
+        with self.collector.toggling.undone():
+            is_ahead = not self._is_claimed
+            step = self._claim(note.number) if is_ahead else self._step_for(optimizer, note.number)
+            if step is None:
+                return
+            if note.batch is not None:
+                self.recorder.delivery.batches.add(note.batch)
+            self.recorder.delivery.batches.assign(step.number)
+            step.metrics |= {name: step.transfer.number(value) for name, value in note.metrics.items()}
+            if is_ahead:
+                step.losses[None] = step.losses.get(None, TurnLoss([])).with_given(note.loss)
+                if None not in step.turns:
+                    turns.take_labelled(step, None)
+            else:
+                self._read(step, optimizer, note)
+            self._end_if_complete()
+            if self.step is step and (None in step.turns or len(step.turns) >= len(step.optimizers)):
+                self._prepare_next(step)
+
+    def _read(self, step: Step, optimizer: Optimizer | None, note: Note) -> None:
+        passes = self.collector.passes
+        parts = passes.parts_of(optimizer)
+        waiting = [each for each in ([optimizer] if optimizer else step.optimizers) if each not in step.stepped]
+        is_late = any(map(self.recorder.unscaler.are_used, waiting))
+        if is_late:
+            self.errors.warn("late", LATE)
+            parts = self.collector.used_parts
+        if is_late or note.after_clipping:
+            turns.take_labelled(step, optimizer)
+        else:
+            self._whole.take(step, optimizer, passes.of(optimizer))
+        step.losses[optimizer] = TurnLoss(parts, note.loss)
+        passes.note_read(optimizer)
+        if not step.optimizers:
+            passes.use(None)
+
+    def _prepare_next(self, step: Step) -> None:
+        """If the user skips this step, nothing tells us so before the next forward pass."""
+        if step.hooks:
+            step.hooks.remove()
+        if not self.collector.is_in_closure:
+            self.recorder.prepare()
+
+    def _step_for(self, optimizer: Optimizer | None, number: int | None) -> Step | None:
+        """The step to which a new turn belongs."""
+        step = self.step
+        if step is None:
+            return self._begin(number)
+        if self.mode is Mode.FRAMED:
+            return step
+        own_number = step.number if step.given_number is None else step.given_number
+        if optimizer is not None and not step.has_turn(optimizer) and number in (None, own_number):
+            return step
+        if self._is_micro_batch(step, optimizer) and (number is None or number >= own_number):
+            if number is not None and step.given_number is not None:
+                step.given_number = number
+            elif number is not None and number > own_number:
+                self.recorder.renumber(step, number)
+            self.recorder.delivery.batches.reopen(step.number)
+            return step
+        self._end(is_final=True)
+        return self._begin(number)
+
+    def _is_micro_batch(self, step: Step, optimizer: Optimizer | None) -> bool:
+        """Whether passes have only added to the gradients of a turn since that was read."""
+        if step.state is not State.READ or optimizer not in step.turns or step.is_refused or step.is_pipeline:
+            return False
+        pending = self.collector.passes.of(optimizer)
+        return pending is not None and not pending.is_spent and 0 < pending.unread < pending.unbroken
+
+    @_event
+    def take_from_passes(self, optimizer: Optimizer | None = None) -> None:
+        """An optimizer is about to step, or all are: the latest pass was the last. This is for `watch()`."""
+        optimizers = self.observed.optimizers()
+        fresh = self.collector.passes.fresh_owners()
+        for each in optimizers:
+            if each is optimizer or (optimizer is None and (each in fresh or fresh == [None])):
+                self._take_from_passes(each, None)
+
+    def _take_from_passes(self, optimizer: Optimizer, closure_loss: Any) -> None:
+        only = optimizer if len(self.observed.optimizers()) > 1 else None
+        pending = self.collector.passes.of(optimizer)
+        if self.step is not None and self.step.has_turn(only):
+            is_outdated = self.step.is_done_with(optimizer) or (pending is not None and pending.unread > 0)
+            if not is_outdated or self.mode is Mode.FRAMED or optimizer in self._wrapped:
+                return
+        with self.collector.toggling.undone():
+            if (step := self._step_for(only, None)) is None or step.state is State.DISCARDED:
+                return
+            self.recorder.delivery.batches.assign(step.number)
+            if pending is not None and pending.slot is not None:
+                turns.take_from_pass(step, only, pending.slot)
+            else:
+                turns.take_labelled(step, only)
+        self.collector.passes.note_read(optimizer)
+        loss = TurnLoss(pending.parts if pending else [], None if pending else closure_loss)
+        others = (other for owner, other in step.losses.items() if owner is not only)
+        if not (is_in_backward() or any(map(loss.has_parts_of, others))):
+            step.losses[only] = loss
+
+    @_event
+    def read_ahead(self) -> None:
+        """The gradients are whole, and an engine is about to step and free them, perhaps before `step()` is called."""
+        if self.awaits_optimizer:
+            return
+        if self.is_watching:
+            self.read_gradients()
+        else:
+            self._begin_unclaimed()
+            if (step := self.step) is not None:
+                self._read(step, None, Note())
+                self._prepare_next(step)
+
+    # Optimizers
+
+    @_event
+    def before_optimizer(self, optimizer: Optimizer, closure_loss: Any = None) -> None:
+        """An optimizer is about to use its gradients."""
+        self._stepping = self.optimizer_steps + 1
+        self.collector.toggling.take_turn(optimizer)
+        if optimizer not in self.observed.optimizers():  # It is only counted.
+            return
+        if id(optimizer) not in self._inspected and (self.is_recording or is_in_backward()):
+            self._find_masters(optimizer)
+        if self.is_watching:
+            self._take_from_passes(optimizer, closure_loss)
+        elif is_in_backward():
+            self._take_ahead(optimizer)
+        step = self.step
+        if step is not None and step.state is not State.DISCARDED:
+            if self._has_unhooked_wrapper:
+                step.wrappers = list(self.wrappers.values())
+                step.awaits_update = True
+            step.is_in_scaler = self._in_scaler
+            step.before_optimizer(optimizer)
+
+    def _take_ahead(self, optimizer: Optimizer) -> None:
+        """Read what an optimizer is about to use inside backward, since the user's `step()` will come too late."""
+        only = optimizer if len(self.observed.optimizers()) > 1 else None
+        if self._is_claimed or self.step is None or self.step.has_turn(only):
+            self._begin_unclaimed()
+        if self.step is not None:
+            turns.take_labelled(self.step, only)
+
+    def _find_masters(self, optimizer: Optimizer) -> None:
+        self._inspected.add(id(optimizer))
+        model = self.observed.model
+        if model is None or self.observed.engine() is not None:  # An engine's stand-ins are its masters.
+            return
+        if find_masters(optimizer, self.observed.optimizers(), model) and self.step:
+            self.step.blocks = self.recorder.describe(self.step.groups, anew=True).blocks
+
+    @_event
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizer_steps += 1
+        self._has_unhooked_wrapper = False
+        self.recorder.unscaler.after_step(optimizer)
+        step = self.step
+        if step is not None and step.state is State.DISCARDED:
+            step.passed_over.add(optimizer)
+        elif step is not None and optimizer in step.optimizers:
+            step.after_optimizer(optimizer)
+        if optimizer not in self._wrapped:
+            self._had_step(optimizer, is_skipped=False)
+
+    @_event
+    def optimizer_skipped(self, optimizer: Optimizer) -> None:
+        """A scaler has found an overflow, and has left out this optimizer's step."""
+        if optimizer in self.observed.optimizers():
+            if self.is_watching:
+                self._take_from_passes(optimizer, None)
+            if self.step is not None:
+                self.step.passed_over.add(optimizer)
+        self._had_step(optimizer, is_skipped=True)
+
+    def _had_step(self, optimizer: Optimizer, *, is_skipped: bool) -> None:
+        self.collector.use(optimizer)
+        counted = self.count.step if self.count.has_calls else None
+        self.count.optimizer_stepped(optimizer)
+        if counted is not None and counted != self.count.step:
+            self._close_calls(counted)
+        if self.mode is Mode.IDLE:
+            scale = self.recorder.unscaler.current()
+            self._outcome = is_skipped, None if scale is None else held(scale)
+        self._end_if_complete()
+
+    def scaler_entered(self, scaler: Any) -> None:
+        """A GradScaler's `step` begins."""
+        self._in_scaler = True
+        if self.observed.active_scaler() is None:  # It scaled out of our sight, so what we have read carries its scale.
+            self.observed.note_scaler(scaler, is_seen_in_graph=False)
+            self.collector.passes.use(None)
+            self.give_up_step()
+
+    def scaler_left(self) -> None:
+        self._in_scaler = False
+
+    def wrapper_entered(self, optimizer: Optimizer) -> None:
+        """The `step` of an object around an optimizer begins. It may step that several times, and move weights."""
+        self._wrapped[optimizer] = self.optimizer_steps
+
+    @_event
+    def wrapper_left(self, optimizer: Optimizer, *, is_skipped: bool = False) -> None:
+        has_stepped = self._wrapped.pop(optimizer, None) != self.optimizer_steps
+        if is_skipped and self.step is not None:
+            self.step.passed_over.add(optimizer)
+        if has_stepped or is_skipped:
+            self._had_step(optimizer, is_skipped=is_skipped)
+
+    def wrapper_failed(self, optimizer: Optimizer) -> None:
+        self._wrapped.pop(optimizer, None)
+
+    def wrapper_found(self) -> None:
+        """Its present call began without our hook, so we will not hear of its end."""
+        self._has_unhooked_wrapper = True
+
+    # A framework's word
+
+    def annotate(self, *, number: int | None = None, batch: Any = None) -> None:
+        """Give the coming step its number, or one of its micro-batches."""
+        self._number = self._number if number is None else number
+        if batch is not None:
+            self.recorder.delivery.batches.add(batch)
+
+    def discard_step(self) -> None:
+        """The open step is bad, and the optimizers will be given no gradients."""
+        if self.step is not None:
+            self.step.state = State.DISCARDED
+
+    @_event
+    def end_step(self) -> None:
+        """No further optimizer will step in the open step."""
+        if self.step is not None:
+            with self.collector.toggling.undone():
+                self._end(is_final=True)
+                self.recorder.prepare_anew()
+
+    # Beginning and ending
+
+    def _begin(self, given: int | None) -> Step | None:
+        self.recorder.merge_stages()
+        schedule = self.recorder.schedule
+        if self.mode is Mode.FRAMED:
+            number = schedule.next_step if self._number is None else self._number
+        else:
+            number = schedule.number_for(given)
+        self.step = step = self.recorder.begin(number, list(self.wrappers.values()))
+        if step is not None:
+            step.given_number = given if schedule.is_counting else None
+            step.begin()
+        return step
+
+    def _begin_unclaimed(self) -> None:
+        self._end(is_final=True)
+        number = self.recorder.schedule.expected_step
+        self.step = self.recorder.begin(number, list(self.wrappers.values()), is_counted=False)
+        if self.step is not None:
+            self._is_claimed = False
+            self.step.begin()
+
+    def _claim(self, given: int | None) -> Step | None:
+        step = self.step
+        assert step is not None
+        schedule = self.recorder.schedule
+        self._is_claimed = True
+        step.number = schedule.number_for(given)
+        step.given_number = given if schedule.is_counting else None
+        self.recorder.count(step.number, is_snapshot=step.is_snapshot, has_hooks=step.hooks is not None)
+        return step
+
+    def _end_if_complete(self) -> None:
+        is_held = self.mode is Mode.FRAMED or self._wrapped or self.collector.is_in_pass or not self._is_claimed
+        if self.step is not None and self.step.is_complete and not is_held:
+            with self.collector.toggling.undone():
+                self._end(is_final=False)
+                self.recorder.prepare_anew()
+
+    def _end(self, *, is_final: bool) -> None:
+        step = self.step
+        if step is None or not self._is_claimed:
+            return self.give_up_step()
+        self.step = None
+        return self.recorder.end(step, is_final=is_final)
+
+    def give_up_step(self) -> None:
+        step = self.step
+        self.step = None
+        self._is_claimed = True
+        if step is not None and step.hooks:
+            step.hooks.remove()
+
+    # What the user asks for
+
+    def current_step(self) -> tuple[int, bool] | None:
+        """The recorder's step to which a `log_*` call belongs, and whether that has ended; None before the first."""
+        schedule = self.recorder.schedule
+        if self.step is not None and self._is_claimed:
+            return self.step.number, False
+        if not (self.is_watching or self.recorder.has_begun):
+            return None
+        if schedule.last_step is None or self._has_new_gradients():
+            return schedule.next_step if self._number is None else self._number, False
+        return schedule.last_step, True
+
+    def _has_new_gradients(self) -> bool:
+        unused = (each for each in self.observed.optimizers() if not self.recorder.unscaler.are_used(each))
+        return any(weight.grad is not None for each in unused for weight in weights_of(each, held_by(each)))
+
+    @_event
+    def within_step(self, action: Callable[[], None]) -> None:
+        """Deliver the steps that have ended, and do something else that every rank does at this point."""
+        self.recorder.delivery.deliver(wait=True)
+        action()
+
+    def catch_up(self) -> None:
+        """Deliver the steps that have ended, for a checkpoint. One rank alone may ask, so no shards are merged."""
+        delivery = self.recorder.delivery
+        # A signal's handler, or `on_alert`, can ask in the midst of our work.
+        if not (self.is_busy or delivery.is_busy or any(step.is_shared for step in delivery.waiting)):
+            self.within_step(lambda: None if self.recorder.lockstep.group else self.recorder.pause())
+        delivery.flush()
+
+    def finish_steps(self) -> None:
+        """End the open step and deliver everything."""
+        with self.recorder.lockstep.in_step():
+            self._end(is_final=False)
+            if self.count.has_calls:
+                self._close_calls(self.count.step)
+            self.recorder.delivery.deliver(wait=True)
+            self.recorder.pause()
+
+    def close(self, *, exchange: bool = True) -> None:
+        self.mode = Mode.CLOSED
+        delivery = self.recorder.delivery
+        steps = [step for step in (self.step, delivery.held, *delivery.waiting) if step]
+        try:
+            # During an exception the other ranks may not be coming, so their steps are given up.
+            if (exchange and sys.exc_info()[1] is None) or not any(step.is_shared for step in steps):
+                self.finish_steps()
+        finally:
+            self.give_up_step()
+            self.collector.passes.use(None)
+            self.collector.used_parts = []
+            self.recorder.close()
