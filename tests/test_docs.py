@@ -9,14 +9,42 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from observer import load
 from observer.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PLAIN_LOOP = """
+import torch
+
+model = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.constant_(model.weight, 2.0)
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+for _ in range(2):
+    optimizer.zero_grad()
+    model(torch.tensor([2.0])).sum().backward()
+    torch.nn.utils.clip_grad_value_(model.parameters(), 0.5)
+    optimizer.step()
+"""
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.M | re.S)
 
 
 def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.M | re.S))
+    """The README's first block is for the reader's own script, and has a test of its own."""
+    return "\n".join(blocks(page)[1:] if page == "README.md" else blocks(page))
+
+
+def test_the_readmes_one_line_records_a_plain_loop():
+    one_line = blocks("README.md")[0]
+    assert one_line.endswith("\nObserver().watch()\n")
+    subprocess.run([sys.executable, "-c", one_line + PLAIN_LOOP], check=True, timeout=600)
+    (directory,) = Path("observer-runs").iterdir()
+    run = load(directory)
+    assert run.scalar("loss") == {0: 4.0, 1: 3.0}
+    assert run.series("gradient", "norm") == {0: 2.0, 1: 2.0}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
