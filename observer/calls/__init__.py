@@ -9,6 +9,7 @@ from operator import index
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -23,9 +24,10 @@ from observer.measure.transfer import Deferred, Transfer
 from observer.model.matching import Classes
 from observer.model.stages import Stages
 from observer.ranks import is_main_rank
-from observer.record.data import MAX_BINS, SCALAR, Figures, Snapshot, StepRecord
+from observer.record.data import MAX_BINS, SCALAR, Figures, StepRecord
 from observer.record.metrics import GIVEN_STEP, HISTOGRAM, HISTOGRAM_AXIS, describe
 from observer.signals import signal_names
+from observer.summary import NamedSummaries, Summary
 from observer.trackers.protocol import Axis, Row, Values
 from observer.trackers.wandb import WandbTracker
 
@@ -33,6 +35,7 @@ NO_GRADIENTS = "observer finds no gradients to log. Make the call after backward
 
 _NORMS: dict[object, str] = {functions.weight_norm_fn: "weight", functions.gradient_norm_fn: "gradient"}
 _TENSORS: dict[object, str] = {functions.weights_fn: "weight", functions.gradients_fn: "gradient"}
+_LOGGED_STATISTICS = ("mean", "std", "median")
 
 
 class _Measured(NamedTuple):
@@ -40,7 +43,7 @@ class _Measured(NamedTuple):
 
     values: Values
     figures: dict[tuple[str, str], Figures]
-    summaries: Snapshot
+    summaries: dict[str, Mapping[str, Summary]]
 
 
 @lru_cache(maxsize=8)
@@ -99,7 +102,7 @@ def log_histograms(
 
         def finish() -> _Measured:
             values, by_key = histograms()
-            summaries = {key.removeprefix(section): summary for key, summary in by_key.items()}
+            summaries = NamedSummaries(tuple(key.removeprefix(section) for key in by_key), by_key.summaries)
             return _Measured(values, describe(signal, summaries), {signal: summaries})
 
         calls._log(keyed, finish, step, first_pass.meter, transfer if scale == "log" else None)
@@ -193,9 +196,10 @@ class Calls:
     ) -> dict[str, dict[str, torch.Tensor]]:
         """Each group's `mean`, `std` and `variance` (over n - 1) and exact lower `median`, as 0-d tensors."""
         distributions = self._first_pass(name, strategy, no_split_classes, Transfer()).wait()
+        statistics = distributions.statistics()
         return {
-            group: {name: functions.as_result(value, distributions.tensors(group)) for name, value in values.items()}
-            for group, values in distributions.statistics().items()
+            group: {name: functions.as_result(values.item(place), tensors) for name, values in statistics.items()}
+            for place, (group, tensors) in enumerate(zip(distributions.names, distributions.tensors(), strict=True))
         }
 
     def get_something(self, name: str, strategy: str = "all", no_split_classes: Classes = None) -> dict[str, Any]:
@@ -313,14 +317,15 @@ class Calls:
     ) -> None:
         """Log `{section}{weight,gradient}/{group}/{mean,std,median}`."""
         step = check_step(step)
-        values, figures = dict[str, float](), {}
+        values, figures = dict[str, float](), dict[tuple[str, str], Figures]()
         for signal in ("weight", "gradient"):
             query = self._query(signal, strategy, no_split_classes)
-            by_group = query.first_pass(Transfer()).wait().statistics()
-            for name in ("mean", "std", "median"):
-                figures[signal, name] = Figures.of({group: by_group[group][name] for group in by_group})
-            for group, statistics in by_group.items():
-                values |= {f"{section}{signal}/{group}/{name}": statistics[name] for name in ("mean", "std", "median")}
+            distributions = query.first_pass(Transfer()).wait()
+            groups, statistics = distributions.names, distributions.statistics()
+            figures |= {(signal, name): Figures(groups, statistics[name]) for name in _LOGGED_STATISTICS}
+            keys = (f"{section}{signal}/{group}/{name}" for group in groups for name in _LOGGED_STATISTICS)
+            table = np.column_stack([statistics[name] for name in _LOGGED_STATISTICS])
+            values.update(zip(keys, table.ravel().tolist(), strict=True))
         self._log([(section, strategy)], lambda: _Measured(values, figures, {}), step, query.meter)
 
     def log_distribution(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
+from itertools import chain, compress
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from observer.calls.functions import cpu_copies
 from observer.errors import ErrorPolicy, SetupError
 from observer.measure import exact
 from observer.measure.meter import Meter, Tensors, as_tensors
-from observer.measure.readings import ABSENT, UNREADABLE, Reading
+from observer.measure.readings import ABSENT, UNREADABLE, Reading, members_of
 from observer.measure.transfer import Deferred, Transfer, once
 from observer.model.engine import Phase
 from observer.model.groups import Groups
@@ -24,12 +25,13 @@ from observer.model.sharding import meter_for
 from observer.model.sharding.pipeline import AcrossStages, WholeModel
 from observer.model.stages import Stages
 from observer.model.unscaler import Unscaler
-from observer.record.data import Histogram, Snapshot, log_histogram
+from observer.record.data import Histogram, Snapshot, log_histograms
 from observer.signals import signal_names
 from observer.signals.optimizer_state import read_state
-from observer.summary import Floats, Summary
+from observer.summary import Floats, NamedSummaries, Runs
 
 T = TypeVar("T")
+_Named = tuple[tuple[str, ...], exact.Populations]
 
 FREED = (
     "observer finds no gradients, because DeepSpeed has stepped and freed them. Read them between engine.backward() "
@@ -42,7 +44,8 @@ class Distributions:
     """Named sets of tensors after a first read, ready for further passes."""
 
     source: exact.Source
-    populations: dict[str, exact.Population]
+    names: tuple[str, ...]
+    populations: exact.Populations
 
     @classmethod
     def of_tensors(cls, errors: ErrorPolicy, data: Mapping[str, object], transfer: Transfer) -> FirstPass:
@@ -54,34 +57,35 @@ class Distributions:
         meter = meter_for(tensors, errors)
         summarized = meter.summaries(tensors, transfer)
 
-        def populations() -> dict[str, exact.Population]:
+        def populations() -> _Named:
             measured = summarized()
-            return {
-                name: exact.Population(members, Summary.merge(measured.values[index] for index in members))
-                for name, members in places.items()
-                if members and measured.sizes[members].min() > UNREADABLE and measured.sizes[members].max() > ABSENT
-            }
+            members = np.array(list(chain.from_iterable(places.values())), np.int64)
+            runs, sizes = Runs.of_lengths(list(map(len, places.values()))), measured.sizes[members]
+            present = (runs.reduce(np.minimum, sizes) > UNREADABLE) & (runs.reduce(np.maximum, sizes, ABSENT) > ABSENT)
+            every = exact.Populations(members, runs, measured.values.grouped(members, runs))
+            return tuple(compress(places, present)), every.take(np.flatnonzero(present))
 
         return FirstPass(meter, tensors, partial(np.ones, len(tensors)), populations)
 
     @property
-    def summaries(self) -> dict[str, Summary]:
-        return {name: population.summary for name, population in self.populations.items()}
+    def summaries(self) -> NamedSummaries:
+        return NamedSummaries(self.names, self.populations.summaries)
 
-    def tensors(self, name: str) -> Tensors:
-        return [self.source.tensors[index] for index in self.populations[name].members]
+    def tensors(self) -> list[Tensors]:
+        """Those of each name."""
+        members = np.split(self.populations.members, self.populations.runs.bounds[1:])[:-1]
+        return [[self.source.tensors[index] for index in places] for places in members]
 
-    def statistics(self) -> dict[str, dict[str, float]]:
-        """Mean, std and variance over n - 1, and the exact lower median."""
-        medians = exact.medians(self.source, list(self.populations.values()))
-        return {
-            name: {"mean": summary.mean, "std": summary.std, "variance": summary.std * summary.std, "median": median}
-            for (name, summary), median in zip(self.summaries.items(), medians, strict=True)
-        }
+    def statistics(self) -> dict[str, Floats]:
+        """For each name the mean, std and variance over n - 1, and the exact lower median."""
+        summaries = self.populations.summaries
+        medians = exact.medians(self.source, self.populations)
+        with np.errstate(over="ignore"):
+            return {"mean": summaries.means, "std": summaries.stds, "variance": summaries.stds**2, "median": medians}
 
     def histograms(self, bins: int) -> dict[str, Histogram]:
-        counted = exact.histograms(self.source, list(self.populations.values()), bins)
-        return {name: Histogram(*pair) for name, pair in zip(self.populations, counted, strict=True)}
+        counts, edges = exact.histograms(self.source, self.populations, bins)
+        return dict(zip(self.names, map(Histogram, counts, edges), strict=True))
 
 
 @dataclass(frozen=True)
@@ -91,22 +95,23 @@ class FirstPass:
     meter: Meter
     tensors: Tensors
     scales: Deferred[Floats]
-    populations: Deferred[dict[str, exact.Population]]
+    populations: Deferred[_Named]
 
     def wait(self) -> Distributions:
-        populations = self.populations()
-        return Distributions(exact.Source(self.meter, self.tensors, self.scales()), populations)
+        names, populations = self.populations()
+        return Distributions(exact.Source(self.meter, self.tensors, self.scales()), names, populations)
 
-    def histograms(self, bins: int, scale: str) -> Deferred[tuple[dict[str, Histogram], dict[str, Summary]]]:
+    def histograms(self, bins: int, scale: str) -> Deferred[tuple[dict[str, Histogram], NamedSummaries]]:
         """Histograms and summaries by name. Linear bins need a second pass, so this waits for them."""
         if scale == "linear":
             histograms, summaries = (distributions := self.wait()).histograms(bins), distributions.summaries
             return lambda: (histograms, summaries)
         populations = self.populations
 
-        def finish() -> tuple[dict[str, Histogram], dict[str, Summary]]:
-            summaries = {name: population.summary for name, population in populations().items()}
-            return {name: log_histogram(summary, bins) for name, summary in summaries.items()}, summaries
+        def finish() -> tuple[dict[str, Histogram], NamedSummaries]:
+            names, found = populations()
+            histograms = dict(zip(names, log_histograms(found.summaries, bins), strict=True))
+            return histograms, NamedSummaries(names, found.summaries)
 
         return finish
 
@@ -147,9 +152,10 @@ class Query:
     def first_pass(self, transfer: Transfer) -> FirstPass:
         reading, groups = self.read(transfer, summaries=True), self.groups
 
-        def populations() -> dict[str, exact.Population]:
-            members, summaries = {group.name: group.members for group in groups}, reading().group_summaries(groups)
-            return {name: exact.Population(members[name], summary) for name, summary in summaries.items()}
+        def populations() -> _Named:
+            by_group = NamedSummaries.of(reading().group_summaries(groups))
+            present = np.fromiter(map(set(by_group.names).__contains__, groups.names), np.bool_)
+            return by_group.names, exact.Populations(*members_of(groups, present), by_group.summaries)
 
         return FirstPass(self.meter, self._tensors(), self._divisors(transfer), populations)
 
@@ -213,4 +219,4 @@ def take_snapshot(observed: Observed, scale: Unscaler, signals: Sequence[str] | 
             raise SetupError(message)
         if all(optimizer.state for optimizer in optimizers):  # before its first step, an optimizer has no state
             observed.errors.warn(f"snapshot {name}", message)
-    return {signal: reading.group_summaries(groups) for signal, reading in readings.items()}
+    return {signal: dict(reading.group_summaries(groups)) for signal, reading in readings.items()}

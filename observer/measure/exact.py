@@ -7,27 +7,33 @@ counts add up across tensors and ranks.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
 
 from observer.measure.backends.portable import working_dtype
 from observer.measure.meter import Meter, Tensors
-from observer.summary import TOP_BUCKET, Floats, Ints, Summary, bucket_bounds
+from observer.summary import TOP_BUCKET, Floats, Ints, Mask, Runs, Summaries, bucket_bounds
 
 CELLS = 512  # a pass narrows a median down by this factor: two passes for float32, one for 16 bits
+FEW_CELLS = 64  # three passes for float32, where the cells would cost more than reading the values
+SMALL_TABLE = 1 << 16  # cells that cost no more than starting a pass
 _UNUSED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # low bits of the float32 pattern that are always 0
 
 
 @dataclass(frozen=True)
-class Population:
-    """Some tensors of a source, taken together."""
+class Populations:
+    """Sets of a source's tensors. Each has a member, and is taken as one list of values."""
 
-    members: Sequence[int]
-    summary: Summary
+    members: Ints  # places in the source, with a run for each population
+    runs: Runs
+    summaries: Summaries
+
+    def take(self, places: Ints) -> Populations:
+        runs, entries = self.runs.take(places)
+        return Populations(self.members[entries], runs, self.summaries.take(places))
 
 
 @dataclass(frozen=True)
@@ -38,26 +44,24 @@ class Source:
     tensors: Tensors
     scales: Floats
 
-    def count(self, populations: Sequence[Population], edges: Sequence[Floats]) -> Ints:
-        """Count each population between its edges."""
-        table = np.array(edges, np.float64)
-        counts = np.zeros(table.shape, np.int64)
+    def count(self, members: Ints, runs: Runs, edges: Floats) -> Ints:
+        """Count each run of members between its row of edges."""
+        counts = np.zeros(edges.shape, np.int64)
+        order = members.argsort(kind="stable")
+        tensors, owners = members[order], runs.owners()[order]
         for scale in np.unique(self.scales):
-            chosen = (self.scales == scale).tolist()
-            rows: list[list[int]] = [[] for _ in self.tensors]
-            for row, population in enumerate(populations):
-                for index in population.members:
-                    if chosen[index]:
-                        rows[index].append(row)
-            counts += self.meter.cells(self.tensors, rows, table * scale)
+            chosen = self.scales[tensors] == scale
+            flat = owners[chosen].tolist()
+            bounds = tensors[chosen].searchsorted(np.arange(len(self.tensors) + 1)).tolist()
+            rows = [flat[start:end] for start, end in pairwise(bounds)]
+            counts += self.meter.cells(self.tensors, rows, edges * scale)
         return counts
 
-    def unused_bits(self, populations: Sequence[Population]) -> list[int]:
+    def unused_bits(self, populations: Populations) -> Ints:
         """For each population the low bits of a float32 that are always 0, or -1 if it needs float64."""
-        local = np.array([_unused_bits(tensor) for tensor in self.tensors], np.int64)
+        local = np.array(list(map(_unused_bits, self.tensors)), np.int64)
         local[list(self.meter.quantised)] = 0  # the dtype of their codes says nothing about their values
-        bits = (-self.meter.highest(-local)).tolist()
-        return [min(bits[index] for index in population.members) for population in populations]
+        return populations.runs.reduce(np.minimum, -self.meter.highest(-local)[populations.members])
 
 
 def _unused_bits(tensor: torch.Tensor | None) -> int:
@@ -66,107 +70,104 @@ def _unused_bits(tensor: torch.Tensor | None) -> int:
     return -1 if working_dtype(tensor) == torch.float64 else _UNUSED_BITS.get(tensor.dtype, 0)
 
 
-@dataclass
-class _Search:
-    """A range of representable numbers that holds a median, as consecutive integers."""
-
-    population: Population
-    unused_bits: int
-    first: int
-    last: int
-
-    @classmethod
-    def start(cls, population: Population, unused_bits: int) -> _Search:
-        summary = population.summary
-        # Division by a scale that is no power of two leaves values between those of any narrower format.
-        unused_bits = -1 if summary.estimated else unused_bits
-        at = np.searchsorted(np.cumsum(summary.counts), (summary.finite - 1) // 2, side="right")
-        bucket = int(summary.buckets[at])
-        search = cls(population, unused_bits, 0, 0)
-        if bucket == 0 and summary.counts[at] == summary.zeros:
-            return search
-        low, high = map(float, bucket_bounds(bucket))
-        if unused_bits < 0:  # a float64 was rounded, or clipped, on its way into a bucket
-            slack = max(abs(low), abs(high)) * (2.0**-4 if summary.estimated else 2.0**-17)
-            low, high = (
-                (-math.inf if bucket == -TOP_BUCKET else low - slack),
-                (math.inf if bucket == TOP_BUCKET else high + slack),
-            )
-        search.first, search.last = (search.ordinal(max(low, summary.min)), search.ordinal(min(high, summary.max)))
-        if unused_bits >= 0:  # the end that is further from zero belongs to the next bucket
-            search.first += bucket <= 0 and low >= summary.min
-            search.last -= bucket >= 0 and high <= summary.max
-        return search
-
-    def ordinal(self, value: float) -> int:
-        if self.unused_bits < 0:
-            magnitude = int(np.float64(abs(value)).view(np.int64))
-        else:
-            magnitude = int(np.float32(abs(value)).view(np.int32)) >> self.unused_bits
-        return -magnitude if value < 0 else magnitude
-
-    def values(self, ordinals: Ints) -> Floats:
-        magnitudes = np.abs(ordinals)
-        if self.unused_bits < 0:
-            return np.copysign(magnitudes.view(np.float64), ordinals)
-        return np.copysign((magnitudes << self.unused_bits).astype(np.int32).view(np.float32), ordinals)
-
-    @property
-    def stride(self) -> int:
-        return (self.last - self.first) // CELLS + 1
-
-    def edges(self) -> Floats:
-        return self.values(np.minimum(self.first + self.stride * np.arange(CELLS), self.last))
-
-    def narrow(self, cells: Ints) -> None:
-        finite, stride = self.population.summary.finite, self.stride
-        rank = (finite - 1) // 2 - (finite - int(cells.sum()))
-        cell = int(np.searchsorted(np.cumsum(cells), rank, side="right"))
-        self.first = min(self.first + stride * cell, self.last)
-        self.last = min(self.first + stride - 1, self.last)
+def _ordinals(values: Floats, unused_bits: Ints) -> Ints:
+    """Number the representable values of each format with consecutive integers."""
+    with np.errstate(over="ignore"):
+        narrow = np.abs(values).astype(np.float32).view(np.int32) >> np.maximum(unused_bits, 0)
+    magnitudes = np.where(unused_bits < 0, np.abs(values).view(np.int64), narrow)
+    return np.where(values < 0, -magnitudes, magnitudes)
 
 
-def medians(source: Source, populations: Sequence[Population]) -> list[float]:
+def _values(ordinals: Ints, unused_bits: Ints) -> Floats:
+    """The inverse of `_ordinals`, with a row for each format."""
+    magnitudes = np.abs(ordinals)
+    values = magnitudes.view(np.float64)
+    is_narrow = unused_bits >= 0
+    values[is_narrow] = (magnitudes[is_narrow] << unused_bits[is_narrow, None]).astype(np.int32).view(np.float32)
+    return np.copysign(values, ordinals)
+
+
+def _median_ranges(summaries: Summaries, unused_bits: Ints) -> tuple[Ints, Ints]:
+    """The first and the last ordinal that each median can have, by its sketch."""
+    entries = summaries.sketches.entries_at((summaries.finite - 1) // 2)
+    buckets = summaries.sketches.buckets[entries]
+    low, high = bucket_bounds(buckets)
+    is_wide = unused_bits < 0  # a float64 was rounded, or clipped, on its way into a bucket
+    slack = np.maximum(np.abs(low), np.abs(high)) * np.where(summaries.estimated, 2.0**-4, 2.0**-17) * is_wide
+    low = np.where(is_wide & (buckets == -TOP_BUCKET), -math.inf, low - slack)
+    high = np.where(is_wide & (buckets == TOP_BUCKET), math.inf, high + slack)
+    first = _ordinals(np.maximum(low, summaries.lows), unused_bits)
+    last = _ordinals(np.minimum(high, summaries.highs), unused_bits)
+    # The end that is further from zero belongs to the next bucket.
+    first += ~is_wide & (buckets <= 0) & (low >= summaries.lows)
+    last -= ~is_wide & (buckets >= 0) & (high <= summaries.highs)
+    is_zero = (buckets == 0) & (summaries.sketches.counts[entries] == summaries.zeros)
+    return np.where(is_zero, 0, first), np.where(is_zero, 0, last)
+
+
+def medians(source: Source, populations: Populations) -> Floats:
     """The lower median of each population's finite values; NaN if it has none."""
-    searches = [
-        _Search.start(population, bits) if population.summary.finite else None
-        for population, bits in zip(populations, source.unused_bits(populations), strict=True)
-    ]
-    while unsettled := [search for search in searches if search and search.first < search.last]:
-        counts = source.count([search.population for search in unsettled], [search.edges() for search in unsettled])
-        for search, cells in zip(unsettled, counts, strict=True):
-            search.narrow(cells)
-    return [float(search.values(np.array([search.first]))[0]) if search else math.nan for search in searches]
+    result = np.full(len(populations.summaries), math.nan)
+    # Division by a scale that is no power of two leaves values between those of any narrower format.
+    unused_bits = np.where(populations.summaries.estimated, -1, source.unused_bits(populations))
+    filled = np.flatnonzero(populations.summaries.finite)
+    populations, unused_bits = populations.take(filled), unused_bits[filled]
+    finite = populations.summaries.finite
+    width = CELLS if CELLS * len(finite) <= max(SMALL_TABLE, finite.sum()) else FEW_CELLS
+    firsts, lasts = _median_ranges(populations.summaries, unused_bits)
+    while len(unsettled := np.flatnonzero(firsts < lasts)):
+        first, last = firsts[unsettled], lasts[unsettled]
+        stride = (last - first) // width + 1
+        ordinals = np.minimum(first[:, None] + stride[:, None] * np.arange(width), last[:, None])
+        runs, entries = populations.runs.take(unsettled)
+        cells = source.count(populations.members[entries], runs, _values(ordinals, unused_bits[unsettled]))
+        running = cells.cumsum(axis=1)
+        ranks = (finite[unsettled] - 1) // 2 - (finite[unsettled] - running[:, -1])
+        firsts[unsettled] = np.minimum(first + stride * (running <= ranks[:, None]).sum(axis=1), last)
+        lasts[unsettled] = np.minimum(firsts[unsettled] + stride - 1, last)
+    result[filled] = _values(firsts[:, None], unused_bits)[:, 0]
+    return result
 
 
-def even_edges(low: float, high: float, bins: int, *, wide: bool) -> Floats:
-    """The edges that `numpy.histogram` gives values from `low` to `high`, as float64 if `wide`, else float32.
+def even_edges(lows: Floats, highs: Floats, bins: int, dtype: type[np.float32 | np.float64]) -> Floats:
+    """For each range, the edges that `numpy.histogram` gives values of a dtype.
 
     Where NumPy refuses, a huge range is divided in float64, and a narrow one is widened.
     """
-    dtype = np.float64 if wide else np.float32
-    extremes = np.array([] if math.isnan(low) else [low, high], dtype)
+    working = np.linspace(dtype(0), dtype(1), 2).dtype  # float64 before NumPy 2
     with np.errstate(all="ignore"):
-        if not len(extremes) or np.isfinite(extremes[1] - extremes[0]):
-            with suppress(ValueError):
-                edges = np.histogram_bin_edges(extremes, bins).astype(np.float64)
-                if (edges[1:] > edges[:-1]).all():  # an older NumPy gives bins of no width in place of refusing
-                    return edges
-            margin = 2 * bins * float(np.spacing(np.abs(extremes).max() / 2) * 2)
-            largest = float(np.finfo(np.float64).max)
-            return np.linspace(max(low - margin, -largest), min(high + margin, largest), bins + 1)
-    return np.linspace(low / 2, high / 2, bins + 1) * 2
+        extremes = np.array([lows, highs], dtype)
+        first, last = extremes.astype(working) + np.array([[-0.5], [0.5]], working) * (extremes[0] == extremes[1])
+        is_huge = ~np.isfinite(extremes[1] - extremes[0])
+        edges = _divided(first, last, bins).astype(dtype).astype(np.float64)
+        is_narrow = ~(edges[:, 1:] > edges[:, :-1]).all(axis=1) & ~is_huge
+        margins = 2 * bins * (np.spacing(np.abs(extremes).max(axis=0) / 2) * 2).astype(np.float64)
+        largest = np.finfo(np.float64).max
+        wider = np.maximum(lows - margins, -largest), np.minimum(highs + margins, largest)
+        edges[is_narrow] = _divided(wider[0][is_narrow], wider[1][is_narrow], bins)
+        edges[is_huge] = _divided(lows[is_huge] / 2, highs[is_huge] / 2, bins) * 2
+    edges[np.isnan(lows)] = np.linspace(0, 1, bins + 1, dtype=dtype)  # for no values
+    return edges
 
 
-def histograms(source: Source, populations: Sequence[Population], bins: int) -> list[tuple[Ints, Floats]]:
-    """Counts and edges equal to `numpy.histogram`'s of each population's finite values."""
-    if not populations:
-        return []
-    edges = [
-        even_edges(population.summary.min, population.summary.max, bins, wide=bits < 0)
-        for population, bits in zip(populations, source.unused_bits(populations), strict=True)
-    ]
+def _divided(first: Floats, last: Floats, bins: int) -> Floats:
+    """The arithmetic of `numpy.linspace`, which itself rounds all rows differently if one has no width."""
+    edges: Floats = np.arange(bins + 1, dtype=first.dtype) * ((last - first) / first.dtype.type(bins))[:, None]
+    edges += first[:, None]
+    edges[:, -1] = last
+    return edges
+
+
+def histograms(source: Source, populations: Populations, bins: int) -> tuple[Ints, Floats]:
+    """Rows of counts and of edges, equal to `numpy.histogram`'s of each population's finite values."""
+    summaries = populations.summaries
+    edges = np.empty((len(summaries), bins + 1))
+    if not summaries:
+        return np.zeros((0, bins), np.int64), edges
+    is_wide: Mask = source.unused_bits(populations) < 0
+    edges[is_wide] = even_edges(summaries.lows[is_wide], summaries.highs[is_wide], bins, np.float64)
+    edges[~is_wide] = even_edges(summaries.lows[~is_wide], summaries.highs[~is_wide], bins, np.float32)
     # The last bin includes its upper edge, as the last cell does.
-    counts = source.count(populations, [row[:-1] for row in edges])
-    counts[:, 0] += np.array([population.summary.finite for population in populations]) - counts.sum(axis=1)
-    return list(zip(counts, edges, strict=True))
+    counts = source.count(populations.members, populations.runs, edges[:, :-1])
+    counts[:, 0] += summaries.finite - counts.sum(axis=1)
+    return counts, edges

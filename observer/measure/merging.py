@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from observer.measure.meter import Measured
 from observer.measure.readings import ABSENT, UNREADABLE
 from observer.measure.shard_group import ShardGroup
-from observer.summary import TOP_BUCKET, Floats, Ints, Summary
+from observer.summary import TOP_BUCKET, Floats, Ints, Runs, Sketches, Summaries
 
 
 class Share(Protocol):
@@ -69,21 +68,18 @@ class NormsShare:
 
 @dataclass
 class SummariesShare:
-    local: Measured[list[Summary]]
-
-    def _column(self, field: str) -> Floats:
-        return np.fromiter(map(attrgetter(field), self.local.values), np.float64, len(self.local.values))
+    local: Measured[Summaries]
 
     def for_max(self) -> Floats:
-        self._means = self._column("mean")
-        magnitudes = [np.abs(summary.buckets[summary.buckets != 0]) for summary in self.local.values]
+        local = self.local.values
+        magnitudes, runs = np.abs(local.sketches.buckets), local.sketches.runs
         table = [
             _status(self.local.sizes),
-            -self._column("min"),
-            self._column("max"),
-            self._means,
-            [-occupied.min(initial=TOP_BUCKET + 1) for occupied in magnitudes],
-            [occupied.max(initial=0) for occupied in magnitudes],
+            -local.lows,
+            local.highs,
+            local.means,
+            -runs.reduce(np.minimum, np.where(magnitudes > 0, magnitudes, TOP_BUCKET + 1), TOP_BUCKET + 1),
+            runs.reduce(np.maximum, magnitudes),
         ]
         return np.nan_to_num(np.array(table, np.float64), nan=-math.inf)
 
@@ -93,10 +89,11 @@ class SummariesShare:
         self._widths = np.maximum(outer.astype(np.int64) - self._inner + 1, 0)
         # Moments about one shard's mean do not cancel, and in units of the largest value they do not overflow.
         self._unit = np.maximum(np.maximum(negated_low, self._high), np.finfo(np.float64).tiny)
-        tallies = [self._column(name) for name in ("count", "zeros", "nans", "infs")]
+        local = self.local.values
+        tallies = [local.sizes, local.zeros, local.nans, local.infs]
         with np.errstate(all="ignore"):
-            offsets = (self._means / 2 - self._origin / 2) / self._unit * 2
-            squares = offsets**2 + (self._column("spread") / self._unit) ** 2
+            offsets = (local.means / 2 - self._origin / 2) / self._unit * 2
+            squares = offsets**2 + (local.spreads / self._unit) ** 2
         return np.array([*tallies, *np.nan_to_num([tallies[0] * offsets, tallies[0] * squares])])
 
     def for_count(self, sums: Floats) -> NDArray[np.integer[Any]]:
@@ -106,27 +103,23 @@ class SummariesShare:
         counts: Any = np.zeros(
             int((2 * self._widths + 1).sum()), np.int32 if sums[0].max(initial=0) < 2**31 else np.int64
         )
-        for summary, centre, inner in zip(self.local.values, self._centres, self._inner, strict=True):
-            counts[centre + summary.buckets - np.sign(summary.buckets) * (inner - 1)] = summary.counts
+        sketches = self.local.values.sketches
+        gaps = np.sign(sketches.buckets) * sketches.runs.spread(self._inner - 1)
+        counts[sketches.runs.spread(self._centres) + sketches.buckets - gaps] = sketches.counts
         return np.asarray(counts)
 
-    def result(self, counts: NDArray[np.integer[Any]]) -> Measured[list[Summary]]:
-        summaries = []
-        for index, (*tallies, offsets, squares) in enumerate(self._sums.T.tolist()):
-            count, zeros, nans, infs = map(int, tallies)
-            centre, width, unit = self._centres[index], self._widths[index], float(self._unit[index])
-            window = counts[centre - width : centre + width + 1]
-            places = np.flatnonzero(window)
-            buckets = (places - width + np.sign(places - width) * (self._inner[index] - 1)).astype(np.int16)
-            low, high = (float(self._low[index]), float(self._high[index])) if len(places) else (math.nan, math.nan)
-            mean = spread = math.nan
-            if count and not nans + infs:
-                mean = 2 * (float(self._origin[index]) / 2 + offsets / count / 2 * unit)
-                spread = math.sqrt(max(squares / count - (offsets / count) ** 2, 0)) * unit
-            summaries.append(
-                Summary(count, zeros, nans, infs, low, high, mean, spread, buckets, window[places].astype(np.int64))
-            )
-        return Measured(summaries, _sizes(self._status, self._sums[0]))
+    def result(self, counts: NDArray[np.integer[Any]]) -> Measured[Summaries]:
+        occupied = np.flatnonzero(counts)
+        runs = Runs(occupied.searchsorted(Runs.of_lengths(2 * self._widths + 1).bounds))
+        places = occupied - runs.spread(self._centres)
+        buckets = places + np.sign(places) * runs.spread(self._inner - 1)
+        sketches = Sketches(buckets.astype(np.int16), counts[occupied].astype(np.int64), runs)
+        with np.errstate(all="ignore"):
+            offsets, squares = self._sums[4:] / self._sums[0]
+            means = 2 * (self._origin / 2 + offsets / 2 * self._unit)
+            spreads = np.sqrt(np.maximum(squares - offsets**2, 0)) * self._unit
+        whole = Summaries.measured(self._sums[:4].astype(np.int64), (self._low, self._high, means, spreads), sketches)
+        return Measured(whole, _sizes(self._status, self._sums[0]))
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from operator import is_not
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -22,7 +22,7 @@ from observer.measure.quantised import torchao
 from observer.measure.quantised.packed import Unreadable
 from observer.measure.readings import ABSENT, UNREADABLE, Moment, Reading
 from observer.measure.transfer import Deferred, Transfer, is_distributed, once
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Summaries, Summary
 
 if TYPE_CHECKING:
     from observer.measure.quantised.weight import QuantisedWeight
@@ -123,8 +123,8 @@ class _Batches:
         return launched
 
 
-def _with_norms(measured: Measured[list[Summary]]) -> Reading:
-    return Reading(np.array([summary.norm for summary in measured.values]), measured.sizes, measured.values)
+def _with_norms(measured: Measured[Summaries]) -> Reading:
+    return Reading(measured.values.norms, measured.sizes, measured.values)
 
 
 def as_reading(norms: Deferred[Measured[Floats]]) -> Deferred[Reading]:
@@ -157,18 +157,18 @@ class Meter:
 
         return finish
 
-    def summaries(self, tensors: Tensors, transfer: Transfer) -> Deferred[Measured[list[Summary]]]:
+    def summaries(self, tensors: Tensors, transfer: Transfer) -> Deferred[Measured[Summaries]]:
         """Each tensor's summary; an empty one for a tensor that was not read."""
         batches = _Batches(tensors, self.errors)
         launched = batches.launch(lambda backend, _, batch: backend.summaries(batch, transfer))
 
-        def finish() -> Measured[list[Summary]]:
-            values = [Summary()] * len(batches.sizes)
-            for indices, later in launched:
-                for index, summary in zip(indices, later(), strict=True):
-                    values[index] = summary
-            for index, zeros in batches.implicit_zeros.items():
-                values[index] += Summary.of_zeros(zeros)
+        def finish() -> Measured[Summaries]:
+            parts = [later() for _, later in launched]
+            owners = np.array(list(chain.from_iterable(indices for indices, _ in launched)), np.int64)
+            values = Summaries.joined(parts).placed(owners, len(batches.sizes))
+            if left_out := batches.implicit_zeros:
+                wholes = (values[index] + Summary.of_zeros(zeros) for index, zeros in left_out.items())
+                values = values.replaced(list(left_out), Summaries.of(wholes))
             return Measured(values, batches.sizes)
 
         return finish

@@ -12,7 +12,7 @@ from observer.measure.quantised.packed import Packed, unreadable
 from observer.measure.quantised.weight import Shard
 from observer.measure.sharded import ShardedMeter
 from observer.measure.transfer import Deferred, Transfer, is_distributed, once
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Summaries
 
 
 class QuantisedMeter(Meter):
@@ -37,7 +37,7 @@ class QuantisedMeter(Meter):
     def norms(self, tensors: Tensors, transfer: Transfer, p: float = 2.0) -> Deferred[Measured[Floats]]:
         return _remembered(p, self.values(tensors), partial(super().norms, transfer=transfer, p=p))
 
-    def summaries(self, tensors: Tensors, transfer: Transfer) -> Deferred[Measured[list[Summary]]]:
+    def summaries(self, tensors: Tensors, transfer: Transfer) -> Deferred[Measured[Summaries]]:
         return _remembered("summary", self.values(tensors), partial(super().summaries, transfer=transfer))
 
     def cells(self, tensors: Tensors, rows: Sequence[Sequence[int]], edges: Floats) -> Ints:
@@ -56,8 +56,14 @@ def _remembered(key: object, tensors: Tensors, launch: Callable[[Tensors], Defer
 
     def finish() -> Measured[Any]:
         result: Measured[Any] = others()
-        for index, deferred in earlier.items():
-            result.values[index], result.sizes[index] = deferred()
+        if not earlier:
+            return result
+        places = list(earlier)
+        values, sizes = zip(*(deferred() for deferred in earlier.values()), strict=True)
+        result.sizes[places] = sizes
+        if isinstance(result.values, Summaries):
+            return Measured(result.values.replaced(places, Summaries.of(values)), result.sizes)
+        result.values[places] = values
         return result
 
     return finish

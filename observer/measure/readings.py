@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from observer.record.data import TOTAL, Figures
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, NamedSummaries, Runs, Summaries, Summary
 
 if TYPE_CHECKING:
     import torch
@@ -31,25 +31,21 @@ class Moment(NamedTuple):
     eps: float
 
 
-class _Group(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def members(self) -> tuple[int, ...]: ...
-
-
 class Grouping(Protocol):
     """Named sets of places in a list of tensors, as `model.groups.Groups` has them."""
-
-    @property
-    def filled(self) -> Sequence[_Group]: ...
 
     @property
     def names(self) -> tuple[str, ...]: ...
 
     @property
     def index(self) -> tuple[Ints, Ints]: ...
+
+
+def members_of(groups: Grouping, chosen: NDArray[np.bool_]) -> tuple[Ints, Runs]:
+    """The members of some groups, end to end."""
+    flat, starts = groups.index
+    runs, entries = Runs(np.append(starts, len(flat))).take(chosen)
+    return flat[entries], runs
 
 
 def combine_norms(parts: Floats, starts: Ints, p: float) -> Floats:
@@ -71,7 +67,7 @@ class Reading:
 
     norms: Floats
     sizes: Ints  # each tensor's number of values, or ABSENT, or UNREADABLE
-    summaries: list[Summary] | None = None
+    summaries: Sequence[Summary] | None = None  # as `Summaries`, they need no Python for each tensor
     estimated: NDArray[np.bool_] | None = None  # which tensors were sampled
     unproven: NDArray[np.bool_] | None = None  # which norms are 0 only because their sample did not move
     total_only: bool = False  # the tensors are not those of single blocks
@@ -82,19 +78,17 @@ class Reading:
         """A copy with each tensor's values divided by its scale."""
         if (scales == 1).all():
             return self
-        summaries = self.summaries and [
-            summary.scaled(1 / scale) for summary, scale in zip(self.summaries, scales.tolist(), strict=True)
-        ]
+        summaries = self.summaries and Summaries.of(self.summaries).scaled(1 / scales)
         return replace(self, norms=self.norms / scales, summaries=summaries)
 
     def restricted(self, keep: Sequence[bool]) -> Reading:
         """A copy in which the tensors that are not kept are absent."""
+        kept = np.flatnonzero(keep)
         return replace(
             self,
             norms=np.where(keep, self.norms, 0),
             sizes=np.where(keep, self.sizes, ABSENT),
-            summaries=self.summaries
-            and [summary if kept else Summary() for summary, kept in zip(self.summaries, keep, strict=True)],
+            summaries=self.summaries and Summaries.of(self.summaries).take(kept).placed(kept, len(keep)),
         )
 
     def overlaid(self, later: Reading) -> Reading:
@@ -102,9 +96,8 @@ class Reading:
         has = later.sizes != ABSENT
         summaries = self.summaries and later.summaries
         if self.summaries and later.summaries:
-            summaries = [
-                new if take else old for old, new, take in zip(self.summaries, later.summaries, has, strict=True)
-            ]
+            taken = np.flatnonzero(has)
+            summaries = Summaries.of(self.summaries).replaced(taken, Summaries.of(later.summaries).take(taken))
         return Reading(np.where(has, later.norms, self.norms), np.where(has, later.sizes, self.sizes), summaries)
 
     def _present(self, groups: Grouping) -> NDArray[np.bool_]:
@@ -139,14 +132,10 @@ class Reading:
         estimated = None if self.estimated is None else np.logical_or.reduceat(self.estimated[flat], starts)[present]
         return Figures(names, norms[present], estimated)
 
-    def group_summaries(self, groups: Grouping) -> dict[str, Summary]:
+    def group_summaries(self, groups: Grouping) -> Mapping[str, Summary]:
         """Each group's summary; empty if only norms were read."""
-        if (summaries := self.summaries) is None:
+        if self.summaries is None:
             return {}
-        present = compress(groups.filled, self._present(groups))
-        return {
-            group.name: Summary.merge(map(summaries.__getitem__, group.members))
-            if len(group.members) > 1
-            else summaries[group.members[0]]
-            for group in present
-        }
+        present = self._present(groups)
+        names = groups.names if present.all() else tuple(compress(groups.names, present))
+        return NamedSummaries(names, Summaries.of(self.summaries).grouped(*members_of(groups, present)))

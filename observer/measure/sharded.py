@@ -13,7 +13,7 @@ from observer.measure import merging
 from observer.measure.meter import Local, Measured, Meter, Tensors
 from observer.measure.shard_group import ShardGroup
 from observer.measure.transfer import Deferred, Transfer
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Summaries
 
 T = TypeVar("T")
 
@@ -109,7 +109,7 @@ class ShardedMeter(Meter):
     ) -> Deferred[Measured[Floats]]:
         return self._round(transfer).add(lambda: merging.NormsShare(norms(), p))
 
-    def summaries(self, tensors: Tensors, transfer: Transfer) -> Deferred[Measured[list[Summary]]]:
+    def summaries(self, tensors: Tensors, transfer: Transfer) -> Deferred[Measured[Summaries]]:
         local = super().summaries(self.local(tensors), transfer)
         return self._round(transfer).add(lambda: merging.SummariesShare(local()))
 

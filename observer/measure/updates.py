@@ -19,7 +19,7 @@ from observer.measure.meter import Local, Meter, as_reading, holds_data
 from observer.measure.readings import UNREADABLE, Reading
 from observer.measure.transfer import Deferred, Transfer, once
 from observer.measure.trust import AGREEMENT, Trust, is_plain_sgd
-from observer.summary import Floats, Ints, Mask, Summary
+from observer.summary import Floats, Ints, Mask, Summaries
 
 # A tensor is small, and copied whole, up to the first of these sizes at which all the copies fit the budget.
 SMALL_SIZES = (1 << 20, 1 << 16, 1 << 13)
@@ -97,12 +97,9 @@ class _Estimator:
         norms = np.where(is_broken, typical, norms)
         norms[lost | (is_quiet & ~self.folded)] = 0
         sizes[lost] = UNREADABLE
-        summaries = copies.summaries and [
-            _with_norm(summary.extrapolated(size), old, new)
-            for summary, size, old, new in zip(
-                copies.summaries, self.sizes.tolist(), typical.tolist(), norms.tolist(), strict=True
-            )
-        ]
+        summaries = copies.summaries and _with_norms(
+            Summaries.of(copies.summaries).extrapolated(self.sizes), typical, norms
+        )
         return Reading(norms, sizes, summaries, sampled, is_quiet & ~self.folded)
 
 
@@ -228,14 +225,16 @@ class Updates:
 
 def with_summaries(reading: Reading, earlier: Reading) -> Reading:
     """A reading of norms alone, with the summaries of an earlier reading scaled to them, as estimates."""
-    scaled = map(_with_norm, earlier.summaries or (), earlier.norms.tolist(), reading.norms.tolist())
-    return replace(reading, summaries=[replace(summary, estimated=True) for summary in scaled] or None)
+    if not earlier.summaries:
+        return replace(reading, summaries=None)
+    scaled = _with_norms(Summaries.of(earlier.summaries), earlier.norms, reading.norms)
+    return replace(reading, summaries=replace(scaled, estimated=np.ones(len(scaled), np.bool_)))
 
 
-def _with_norm(summary: Summary, old: float, new: float) -> Summary:
-    """With the moments of another estimate of its norm."""
-    if old == 0 < new < math.inf and summary.count:
-        return replace(summary, spread=new / math.sqrt(summary.count))
-    if new == old or not 0 < old < math.inf:
-        return summary
-    return replace(summary, mean=summary.mean * (new / old), spread=summary.spread * (new / old))
+def _with_norms(summaries: Summaries, old: Floats, new: Floats) -> Summaries:
+    """With the moments of another estimate of their norms."""
+    was_still = (old == 0) & (new > 0) & (new < math.inf) & (summaries.sizes > 0)
+    with np.errstate(all="ignore"):
+        factors = np.where((old > 0) & (old < math.inf), new / old, 1.0)
+        spreads = np.where(was_still, new / np.sqrt(summaries.sizes), summaries.spreads * factors)
+        return replace(summaries, means=summaries.means * factors, spreads=spreads)

@@ -26,7 +26,7 @@ from observer.measure.transfer import Transfer
 from observer.model.sharding import meter_for
 from observer.model.tree import Tree
 from observer.probes.trial import NO_GRADIENTS, check_module, copied, device_of, gradients_of, probing, trial
-from observer.summary import pool_moments
+from observer.summary import Runs, pool_moments
 
 VANISHING = 1e-7  # a mean norm under this
 EXPLODING = 100.0  # a largest norm over this
@@ -125,7 +125,8 @@ class RunningNorm:
             return RunningNorm(self.count + 1, math.nan, math.nan, self.min, self.max)
         mean, spread = norm, 0.0
         if self.count:
-            mean, spread = pool_moments([(self.count, self.mean, math.sqrt(self.var)), (1, norm, 0.0)])
+            parts = np.array([self.count, 1]), np.array([self.mean, norm]), np.array([math.sqrt(self.var), 0.0])
+            mean, spread = (pooled.item() for pooled in pool_moments(*parts, Runs.of_lengths([2])))
         low, high = float(np.fmin(self.min, norm)), float(np.fmax(self.max, norm))
         return RunningNorm(self.count + 1, mean, spread * spread, low, high)
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.summary import TOP_BUCKET, Floats, Ints, Summary, bucket_bounds
+from observer.summary import TOP_BUCKET, Floats, Ints, Summaries, Summary, bucket_bounds
 
 TOTAL = "total_model"
 SCALAR = ""  # the signal of the figures of the whole run, such as the loss
@@ -59,7 +59,7 @@ class StepRecord:
     step: int
     scalars: dict[str, float] = field(default_factory=dict)  # "loss", "lr/0", ...
     figures: dict[tuple[str, str], Figures] = field(default_factory=dict)  # by signal and statistic
-    summaries: Snapshot = field(default_factory=dict)
+    summaries: dict[str, Mapping[str, Summary]] = field(default_factory=dict)  # by signal, as in a `Snapshot`
     blocks: tuple[Block, ...] = ()  # the model's blocks, in order; the same object until they change
 
 
@@ -99,12 +99,14 @@ def _log_bins(bins: int) -> tuple[Floats, Ints]:
     return edges, np.searchsorted(np.exp2(edges[1:-1]), (low + high) / 2)
 
 
-def log_histogram(summary: Summary, bins: int = 64) -> Histogram:
+def log_histograms(summaries: Summaries, bins: int = 64) -> list[Histogram]:
     """Counts of log2|x| in even bins over `LOG_RANGE`, which line up across steps and runs.
 
     The outer bins also take what lies beyond them, so zeros are in the first. With 1, 2, 4 ... 64 bins the
     edges are bucket edges and the counts exact; otherwise a value within 1.6% of an edge may be on its other side.
     """
     edges, bin_of = _log_bins(bins)
-    counts = np.bincount(bin_of.take(np.abs(summary.buckets)), summary.counts, bins)
-    return Histogram(counts.astype(np.int64), edges.copy())
+    sketches = summaries.sketches
+    cells = bin_of.take(np.abs(sketches.buckets)) + sketches.runs.spread(np.arange(len(summaries)) * bins)
+    counts = np.bincount(cells, sketches.counts, len(summaries) * bins).astype(np.int64).reshape(-1, bins)
+    return list(map(Histogram, counts, np.tile(edges, (len(summaries), 1))))

@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 
 from observer.record.data import SCALAR, Figures
-from observer.summary import NARROW_FORMATS, Summary, columns, narrow_shares
+from observer.summary import NARROW_FORMATS, NamedSummaries, Summary
 
 HISTOGRAM = "histogram"  # in place of a statistic: the summaries themselves
 EVIDENCE = "evidence"  # the signal of figures that only the rules read; their groups need not be blocks
@@ -105,12 +105,11 @@ SUMMARY_METRICS = (
 
 def describe(signal: str, summaries: Mapping[str, Summary]) -> dict[tuple[str, str], Figures]:
     """The figures of `SUMMARY_METRICS`, by signal and statistic."""
-    groups, listed = tuple(summaries), list(summaries.values())
-    *numbers, _, _, sampled = columns(listed)
-    (count, zeros, nans, infs, low, high, mean, spread), estimated = np.array(numbers, np.float64), np.array(sampled)
-    with np.errstate(all="ignore"):  # the properties of `Summary`, for all at once
-        rms = np.where((infs > 0) & (nans == 0), np.inf, np.hypot(mean, spread))
-        norm, std = np.where(count > 0, rms * np.sqrt(count), 0.0), spread * np.sqrt(count / np.maximum(count - 1, 1))
-    fields = norm, rms, mean, std, low, high, count, zeros, nans, infs
-    by_name = zip((*_FIELDS, *_NARROW), (*fields, *narrow_shares(listed).reshape(-1, len(_NARROW)).T), strict=True)
-    return {(signal, name): Figures(groups, values, estimated if estimated.any() else None) for name, values in by_name}
+    by_group = NamedSummaries.of(summaries)
+    each = by_group.summaries
+    tallies = np.array([each.sizes, each.zeros, each.nans, each.infs], np.float64)
+    shares = each.narrow_shares().reshape(-1, len(_NARROW)).T
+    columns = each.norms, each.rms, each.means, each.stds, each.lows, each.highs, *tallies, *shares
+    estimated = each.estimated if each.estimated.any() else None
+    by_name = zip((*_FIELDS, *_NARROW), columns, strict=True)
+    return {(signal, name): Figures(by_group.names, values, estimated) for name, values in by_name}

@@ -12,18 +12,19 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from observer.record.data import Alert, Block, Figures
-from observer.summary import Summary, columns
+from observer.summary import Ints, NamedSummaries, Runs, Sketches, Summary
 
 FORMAT = "torch-observer"
 VERSION = 3
@@ -189,23 +190,33 @@ def decode_figures(batch: Any, names: dict[str, tuple[str, ...]]) -> Iterator[Fi
         yield step, signal, statistic, Figures(groups, values, estimated if len(estimated) else None)
 
 
-def _encode_sketches(buckets: Sequence[Any], counts: Sequence[Any], largest_count: int) -> list[bytes]:
-    """Differences of neighbours are small, and their bytes compress well when sorted by significance."""
-    lists = list(chain.from_iterable(zip(buckets, counts, strict=True)))
-    ends = np.cumsum([0, *map(len, lists)])
-    size = 4 if largest_count < 1 << 31 else 8
-    # All the lists end to end, and a spare place for empty ones at the end to point to.
-    numbers = np.concatenate([*lists, [0]], dtype=f"<i{size}", casting="unsafe")
-    steps = numbers.copy()
-    steps[1:] -= numbers[:-1]
-    steps[ends] = numbers[ends]
-    zigzag = (steps << 1 ^ steps >> 8 * size - 1).view(f"<u{size}")
-    planes, sketches = zigzag.view(np.uint8).reshape(-1, size).T.copy(), []
-    bounds, largest = ends[::2].tolist(), np.maximum.reduceat(zigzag, ends[::2]).tolist()
-    for (start, end), most in zip(pairwise(bounds), largest, strict=False):
-        width = max((most.bit_length() + 7) // 8, 1) if start < end else 1
-        sketches.append(bytes([width]) + planes[:width, start:end].tobytes())
-    return sketches
+def _zigzag_steps(numbers: Ints, runs: Runs) -> Ints:
+    """Each number less the one before it in its run, with the sign as the lowest bit."""
+    steps = np.diff(numbers, prepend=0)
+    firsts = runs.starts[runs.lengths > 0]
+    steps[firsts] = numbers[firsts]
+    return steps << 1 ^ steps >> 63
+
+
+def _byte_strings(numbers: Ints, runs: Runs, is_kept: Any) -> Any:
+    """An Arrow array with the lowest bytes of each run of numbers, or null."""
+    buffers = np.packbits(is_kept, bitorder="little"), runs.bounds.astype(np.int32), numbers.astype(np.uint8)
+    return pa.Array.from_buffers(pa.binary(), len(is_kept), list(map(pa.py_buffer, buffers)))
+
+
+def _encode_sketches(sketches: Sketches) -> Any:
+    """Differences of neighbours are small, and their bytes compress well when sorted by significance.
+
+    A sketch is the width of its numbers in bytes; then the lowest byte of each bucket and each count, and so on.
+    """
+    runs = sketches.runs
+    lists = [_zigzag_steps(numbers.astype(np.int64), runs) for numbers in (sketches.buckets, sketches.counts)]
+    largest = runs.reduce(np.maximum, np.maximum(*lists))
+    widths = 1 + (1 << np.arange(8, 64, 8)).searchsorted(largest, side="right")
+    parts = [_byte_strings(widths, Runs(np.arange(len(widths) + 1)), widths > 0)]
+    for plane in range(widths.max(initial=0)):
+        parts += [_byte_strings(numbers >> 8 * plane, runs, widths > plane) for numbers in lists]
+    return pc.binary_join_element_wise(*parts, pa.scalar(b""), null_handling="replace")
 
 
 def _decode_sketch(data: bytes) -> tuple[Any, Any]:
@@ -217,10 +228,11 @@ def _decode_sketch(data: bytes) -> tuple[Any, Any]:
 
 def encode_summaries(step: int, signal: str, summaries: Mapping[str, Summary]) -> Any:
     """One batch with the summaries of one signal at one step."""
-    *numbers, buckets, counts, estimated = columns(summaries.values())
-    sketches = _encode_sketches(buckets, counts, max(numbers[0], default=0))
-    names = [[step] * len(summaries), [signal] * len(summaries), list(summaries)]
-    return pa.record_batch([*names, *numbers, estimated, sketches], SCHEMAS["summaries"])
+    by_group = NamedSummaries.of(summaries)
+    each = by_group.summaries
+    names = [np.full(len(each), step, np.int64), [signal] * len(each), list(by_group.names)]
+    numbers = [each.sizes, each.zeros, each.nans, each.infs, each.lows, each.highs, each.means, each.spreads]
+    return pa.record_batch([*names, *numbers, each.estimated, _encode_sketches(each.sketches)], SCHEMAS["summaries"])
 
 
 def decode_summaries(batch: Any) -> dict[str, Summary]:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from observer.record.data import TOTAL, Alert, log_histogram
+from observer.record.data import TOTAL, Alert, log_histograms
 from observer.runs.collection import expand
 from observer.runs.comparison import main_statistic
 from observer.runs.diagnosis import diagnose
@@ -23,7 +23,7 @@ from observer.runs.errors import RunError
 from observer.runs.run import Progress, Run, why_empty
 from observer.runs.sources import Keys, Source, history_beside, load
 from observer.runs.stretches import Steps
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Summaries, Summary
 
 MAX_ROWS = 2048  # steps kept of each signal
 SPIKE_WINDOW = 32  # steps whose median a later step is compared with
@@ -161,8 +161,9 @@ def _aspects(summary: Summary) -> tuple[float, float, float]:
 def distributions(run: Run, signal: str, step: int) -> Distributions:
     summaries = run.summaries(signal, step)
     histograms = np.zeros((len(summaries), HISTOGRAM_BINS), np.float32)
-    for row, summary in zip(histograms, summaries.values(), strict=True):
-        counts = log_histogram(summary, HISTOGRAM_BINS).counts
+    binned = log_histograms(Summaries.of(summaries.values()), HISTOGRAM_BINS)
+    for row, summary, histogram in zip(histograms, summaries.values(), binned, strict=True):
+        counts = histogram.counts
         counts[0] -= summary.zeros
         row[:] = counts / max(summary.count, 1)
     aspects = np.array([_aspects(summary) for summary in summaries.values()]).reshape(-1, len(SHAPE_ASPECTS))

@@ -19,6 +19,7 @@ from observer.measure.optimizers import MASTERS, is_in_eval_mode
 from observer.record.data import Figures
 from observer.record.metrics import HISTOGRAM, Metric, histograms
 from observer.signals.base import Handles, Options, Results, Series, Signal
+from observer.summary import NamedSummaries
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -199,7 +200,8 @@ class Update(Signal):
         yield Series("update", HISTOGRAM, summaries)
         yield Series("update", "norm", norms)
         if summaries:
-            shares = np.array([summary.zeros / max(summary.count, 1) for summary in summaries.values()])
+            each = NamedSummaries.of(summaries).summaries
+            shares = each.zeros / np.maximum(each.sizes, 1)
             yield Series("update", "unchanged", replace(norms, values=shares))
         if weights := results.get("weight"):
             yield Series("update", "ratio", _ratio(norms, weights.group_norms(groups)))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
-from observer.record.data import SCALAR, Figures, Histogram, StepRecord, log_histogram
+from observer.record.data import SCALAR, Figures, Histogram, StepRecord, log_histograms
 from observer.record.metrics import GIVEN_STEP, HISTOGRAM, LABELS, Metric, scalar_key
+from observer.summary import NamedSummaries
 from observer.trackers.allowance import Allowance
 from observer.trackers.protocol import Axis, Limits, Row
 from observer.trackers.surprise import SPIKE, surprise
@@ -104,7 +106,8 @@ class Thinning:
             self._snapshots.spend(1)
             self._bins.spend(self._bin_count(record))
             for metric in self._histograms:
-                for group, summary in record.summaries.get(metric.signal, {}).items():
-                    if summary.finite:
-                        values[metric.key(group, scalars)] = log_histogram(summary, BINS)
+                by_group = NamedSummaries.of(record.summaries.get(metric.signal, {}))
+                keys = map(metric.key("", scalars).__add__, by_group.names)
+                histograms = zip(keys, log_histograms(by_group.summaries, BINS), strict=True)
+                values.update(compress(histograms, by_group.summaries.finite.tolist()))
         return Row(self._axis, int(scalars.get(GIVEN_STEP, record.step)), values, surprise=waiting.surprise)

@@ -217,7 +217,7 @@ def test_exact_bins_and_medians(case):
     )
     for name, parts in (("all", tensors), ("first", tensors[:1])):
         values = np.sort(torch.cat([part.double()[part.isfinite()] for part in parts]).numpy())
-        assert statistics[name]["median"] == values[(len(values) - 1) // 2]
+        assert statistics["median"][distributions.names.index(name)] == values[(len(values) - 1) // 2]
         for histogram in histograms:
             assert histogram[name].counts.tolist() == np.histogram(values, histogram[name].edges)[0].tolist()
 

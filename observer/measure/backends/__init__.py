@@ -16,7 +16,7 @@ from observer.measure.backends import portable
 from observer.measure.batch import STORE_MEASURED, Batch, Picks
 from observer.measure.readings import Moment
 from observer.measure.transfer import Deferred, Transfer
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Summaries
 
 if TYPE_CHECKING:
     from observer.measure.backends.triton.tables import Tables
@@ -58,7 +58,7 @@ class Backend(Protocol):
 
     def norms(self, tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Floats]: ...
 
-    def summaries(self, tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[list[Summary]]: ...
+    def summaries(self, tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Summaries]: ...
 
     def cells(
         self, tensors: Sequence[torch.Tensor], rows: Sequence[Sequence[int]], edges: Floats, transfer: Transfer

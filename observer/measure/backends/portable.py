@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from observer.measure.backends.sketches import SLOTS, SketchPool
 from observer.measure.quantised.packed import Packed, plain
 from observer.measure.readings import Moment, combine_norms
 from observer.measure.transfer import Deferred, Transfer
-from observer.summary import BUCKET_SHIFT, FLOAT32_MAX, Floats, Ints, Summary, pool_moments
+from observer.summary import BUCKET_SHIFT, FLOAT32_MAX, Floats, Ints, Runs, Sketches, Summaries, pool_moments
 
 CPU_CHUNK = 1 << 18  # a chunk and its temporaries stay in the cache
 DEVICE_CHUNK = 1 << 20  # few launches; counts are still exact in float32
@@ -154,24 +155,22 @@ def _summarize_chunk(chunks: _Chunks, values: torch.Tensor, row: torch.Tensor, t
     table.scatter_add_(1, index.view(ways, -1), table.new_ones(()).expand(ways, length // ways))
 
 
-def _combine(rows: Floats, lengths: list[int], buckets: NDArray[np.int16], counts: Ints) -> Summary:
+def _combine(rows: Floats, lengths: list[list[int]], sketches: Sketches) -> Summaries:
+    """From a row for each chunk, and the lengths of each tensor's chunks."""
+    runs = Runs.of_lengths(list(map(len, lengths)))
+    counts = np.array(list(chain.from_iterable(lengths)), np.int64)
     low, high, zeros, nans, unit, centre, offsets, squares = rows.T
-    count, finite = sum(lengths), int(counts.sum())
-    mean = spread = math.nan
-    if finite == count:
-        shift = offsets / lengths
-        spreads = np.sqrt(np.maximum(squares / lengths - shift**2, 0)) * unit
-        mean, spread = pool_moments(
-            list(zip(lengths, ((centre + shift) * unit).tolist(), spreads.tolist(), strict=True))
-        )
-    least, most = (float(low.min()), float(high.max())) if finite else (math.nan, math.nan)
-    nan_count = int(nans.sum())
-    return Summary(
-        count, int(zeros.sum()), nan_count, count - finite - nan_count, least, most, mean, spread, buckets, counts
-    )
+    with np.errstate(all="ignore"):
+        shift = offsets / counts
+        spreads = np.sqrt(np.maximum(squares / counts - shift**2, 0)) * unit
+        moments = pool_moments(counts, (centre + shift) * unit, spreads, runs)
+    sizes, zeros, nans = (runs.reduce(np.add, column.astype(np.int64)) for column in (counts, zeros, nans))
+    infs = sizes - nans - sketches.runs.reduce(np.add, sketches.counts)
+    extremes = runs.reduce(np.minimum, low), runs.reduce(np.maximum, high)
+    return Summaries.measured((sizes, zeros, nans, infs), (*extremes, *moments), sketches)
 
 
-def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[list[Summary]]:
+def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Summaries]:
     """Each tensor's summary."""
     chunks = _Chunks(tensors)
     partials, pool = chunks.partials(8), SketchPool([tensor.numel() for tensor in tensors], chunks.device)
@@ -184,17 +183,7 @@ def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[l
         pool.append(table.sum(0, keepdim=True))
         table.zero_()
     receive, sketches, lengths = transfer.add(partials), pool.send(transfer), chunks.lengths
-
-    def finish() -> list[Summary]:
-        tensor_rows = np.split(
-            receive().astype(np.float64), np.cumsum([len(chunk_lengths) for chunk_lengths in lengths[:-1]], dtype=int)
-        )
-        return [
-            _combine(rows, chunk_lengths, *sketch)
-            for rows, chunk_lengths, sketch in zip(tensor_rows, lengths, sketches(), strict=True)
-        ]
-
-    return finish
+    return lambda: _combine(receive().astype(np.float64), lengths, sketches())
 
 
 def cells(

@@ -6,17 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from observer.measure.transfer import Deferred, Transfer
-from observer.summary import BUCKET_SHIFT, TOP_BUCKET, Ints, tally
+from observer.summary import BUCKET_SHIFT, TOP_BUCKET, Ints, Runs, Sketches
 
 SLOT_BITS = 32 - BUCKET_SHIFT
 SLOTS = 1 << SLOT_BITS  # a device counts by the raw top bits of a float32: sign, then magnitude
 USUAL = 2048  # entries set aside for each tensor: 32 octaves of both signs
 SPARE = 1 << 19  # entries for those that need more
-
-Sketch = tuple[NDArray[np.int16], Ints]
 
 
 def room_for(sizes: Sequence[int]) -> int:
@@ -43,10 +40,10 @@ class SketchPool:
         entries = (tables.long() << SLOT_BITS).add_(self._slots).mul_(occupied)
         self._entries.scatter_add_(0, ends.sub_(1).clamp_(0, len(self._entries) - 1), entries.view(-1))
 
-    def send(self, transfer: Transfer) -> Deferred[list[Sketch]]:
+    def send(self, transfer: Transfer) -> Deferred[Sketches]:
         """Each tensor's occupied buckets and their counts, without those of non-finite values."""
         receive_entries, receive_ends = transfer.add(self._entries), transfer.add(self._ends)
-        return lambda: unpack(receive_entries(), receive_ends()[:-1], receive_ends()[1:])
+        return lambda: _unpack(receive_entries(), Runs(receive_ends()))
 
 
 def check_room(ends: Ints, room: int) -> None:
@@ -58,13 +55,10 @@ def check_room(ends: Ints, room: int) -> None:
         )
 
 
-def unpack(entries: Ints, starts: Ints, ends: Ints) -> list[Sketch]:
-    """The sketch in each stretch of `entries`, without the buckets of non-finite values."""
-    check_room(ends, len(entries))
-    return [_unpack(entries[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-
-
-def _unpack(entries: Ints) -> Sketch:
-    magnitude = entries & (SLOTS // 2 - 1)
-    finite = magnitude <= TOP_BUCKET
-    return tally(np.where(entries & (SLOTS // 2), -magnitude, magnitude)[finite], entries[finite] >> SLOT_BITS)
+def _unpack(entries: Ints, runs: Runs) -> Sketches:
+    """The sketch in each run of `entries`, without the buckets of non-finite values."""
+    check_room(runs.bounds[1:], len(entries))
+    entries = entries[: runs.bounds[-1]]
+    magnitudes = entries & (SLOTS // 2 - 1)
+    counts = np.where(magnitudes <= TOP_BUCKET, entries >> SLOT_BITS, 0)
+    return Sketches.tallied(np.where(entries & (SLOTS // 2), -magnitudes, magnitudes), counts, runs)

@@ -18,7 +18,7 @@ from observer.measure.batch import DTYPES, RUN, STORE_MEASURED, Batch, Layout, P
 from observer.measure.readings import Moment
 from observer.measure.transfer import Deferred, Transfer
 from observer.measure.units import around_axis
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Runs, Sketches, Summaries
 
 KINDS = {torch.float32: lanes.FLOAT32, torch.bfloat16: lanes.BFLOAT16, torch.float16: lanes.FLOAT16}
 # Pieces depend on the tensors alone, so a result is the same to the bit on any number of threads.
@@ -155,17 +155,16 @@ def fold(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
     return torch.from_numpy(folds)
 
 
-def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[list[Summary]]:
+def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Summaries]:
     """Each tensor's summary."""
-    parts: list[list[Summary]] = [[] for _ in tensors]
-    for share, (tallies, figures, buckets, counts) in _run(kernels.summarize, _shares(tensors, 2), tensors):
-        start = 0
-        rows = zip(share.tolist(), tallies.tolist(), figures.tolist(), strict=True)
-        for (_, length, _, tensor, _), (zeros, nans, infs, end), (low, high, mean, spread) in rows:
-            sketch = buckets[start:end], counts[start:end]
-            parts[tensor].append(Summary(length, zeros, nans, infs, low, high, mean, spread, *sketch))
-            start = end
-    result = [pieces[0] if len(pieces) == 1 else Summary.merge(pieces) for pieces in parts]
+    results = _run(kernels.summarize, _shares(tensors, 2), tensors)
+    parts = []
+    for share, (tallies, figures, buckets, counts) in results:
+        zeros, nans, infs, ends = tallies.T
+        sketches = Sketches(buckets, counts, Runs(np.append(0, ends)))
+        parts.append(Summaries.measured((share[:, 1], zeros, nans, infs), figures.T, sketches))
+    owners = np.concatenate([share[:, 3] for share, _ in results])
+    result = Summaries.joined(parts).merged(Runs.of_lengths(np.bincount(owners)))
     return lambda: result
 
 

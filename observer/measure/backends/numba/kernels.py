@@ -19,6 +19,8 @@ STREAMS = 4  # a core reads several stretches side by side faster than one
 MOMENT_TILE = 16384  # values that share an origin for their moments, and are read again if one is not finite
 COUNT_TILE = 1024  # values that stay in the first-level cache while they meet each edge
 MOST_COUNTED = 1 << 31  # with one more piece, a count still fits 32 bits
+FEW_VALUES = 1024  # up to here, reading a tensor again finds its buckets sooner than a search of the table
+ZERO_MARK = 8192  # the place of bucket 0 among the bits that mark occupied buckets
 FEW_EDGES = 24  # up to here, comparing a tile with each edge beats placing each value
 
 Singles = NDArray[np.float32]
@@ -140,15 +142,44 @@ def _drain(table: Any, largest: float, finite: int, buckets: NDArray[np.int16], 
 
 
 @kernel
+def _drain_few(
+    table: Any, address: int, length: int, kind: int, marks: Any, buckets: NDArray[np.int16], counts: Ints
+) -> int:
+    """As `_drain`, for a table that holds only the finite values at `address`. It leaves `marks` empty again."""
+    size, one = item_size(kind), np.uint64(1)
+    for index in range(length):
+        pattern: Any = np.int64(np.float32(lanes.load_one(address + index * size, kind)).view(np.int32))
+        magnitude = min((pattern & 0x7FFFFFFF) >> 18, TOP_BUCKET)
+        mark = ZERO_MARK + (-magnitude if pattern < 0 else magnitude)
+        marks[mark >> 6] |= one << np.uint64(mark & 63)
+    used = 0
+    for word in range(len(marks)):
+        bits = marks[word]
+        marks[word] = 0
+        while bits:
+            bucket = 64 * word + lanes.bit_count(np.int64((bits - one) & ~bits)) - ZERO_MARK
+            bits &= bits - one
+            count = _take(table, 4 * abs(bucket) + (0x8000 if bucket < 0 else 0))
+            if bucket == 0:
+                count += _take(table, 0x8000)
+            if count and used < len(buckets):
+                buckets[used], counts[used] = bucket, count
+                used += 1
+    return used
+
+
+@kernel
 def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
     """For each piece (zeros, nans, infs, end of its sketch) and (min, max, mean, spread); then the sketches.
 
+    The extremes mean nothing unless a value is finite, and the moments unless all are.
     Neighbouring pieces of one tensor share a sketch, which the last of them gets. So memory does not grow with it.
     """
     tallies, figures = np.zeros((len(pieces), 4), np.int64), np.empty((len(pieces), 4))
     room = np.minimum(pieces[:, 1], 2 * TOP_BUCKET + 1).sum()
     buckets, counts, used = np.empty(room, np.int16), np.empty(room, np.int64), 0
     table, scratch = np.zeros(1 << 16, np.uint32), np.empty(WIDTH, np.float32)
+    marks = np.zeros(2 * ZERO_MARK // 64, np.uint64)
     counted, largest = 0, 0.0  # of the finite values in the table
     for index in range(len(pieces)):
         address, length, kind = pieces[index, 0], pieces[index, 1], pieces[index, 2]
@@ -164,13 +195,14 @@ def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
         finite = length - tallies[index, 1] - tallies[index, 2]
         counted, largest = counted + finite, max(largest, abs(low), abs(high)) if finite else largest
         if index + 1 == len(pieces) or pieces[index + 1, 3] != pieces[index, 3] or counted >= MOST_COUNTED:
-            used += _drain(table, largest, counted, buckets[used:], counts[used:])
+            if counted == finite == length and length <= FEW_VALUES:
+                used += _drain_few(table, address, length, kind, marks, buckets[used:], counts[used:])
+            else:
+                used += _drain(table, largest, counted, buckets[used:], counts[used:])
             counted, largest = 0, 0.0
         tallies[index, 3] = used
-        figures[index, 0], figures[index, 1] = (low, high) if finite else (np.nan, np.nan)
-        figures[index, 2], figures[index, 3] = (
-            (mean, np.sqrt(deviations / length)) if finite == length else (np.nan, np.nan)
-        )
+        figures[index, 0], figures[index, 1] = low, high
+        figures[index, 2], figures[index, 3] = mean, np.sqrt(deviations / length)
     return tallies, figures, buckets[:used].copy(), counts[:used].copy()
 
 

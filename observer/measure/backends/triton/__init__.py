@@ -19,7 +19,7 @@ from observer.measure.batch import STORE_MEASURED, Batch, Picks, as_batch
 from observer.measure.readings import Moment
 from observer.measure.transfer import Deferred, Transfer
 from observer.measure.units import around_axis
-from observer.summary import Floats, Ints, Summary
+from observer.summary import Floats, Ints, Summaries
 
 Tables = tables.Tables
 unit_signs = portable.unit_signs  # `Tables` finds those of all the tensors that the kernels can read
@@ -109,7 +109,7 @@ def _is_at_hand(number: Any) -> bool:
     return not isinstance(number, torch.Tensor) or number.is_cpu
 
 
-def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[list[Summary]]:
+def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Summaries]:
     """Each tensor's summary."""
     batch = as_batch(tensors)
     cuts = plan(batch.layout, tables.TABLES)
@@ -125,7 +125,7 @@ def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[l
             )
             packing.merge(spans, first_row, rows)
     receive = packing.send(transfer)
-    return lambda: list(map(receive().__getitem__, cuts.row_of.tolist()))
+    return lambda: receive().take(cuts.row_of)
 
 
 def _searches(edges: NDArray[np.float32]) -> Ints:

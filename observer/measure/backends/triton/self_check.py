@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def _compare(what: str, ours: Any, theirs: Any, tolerance: float = 0.0) -> None:
         raise RuntimeError(f"they disagree with the portable path on {what}")
 
 
-def _compare_summaries(what: str, ours: list[Summary], theirs: list[Summary]) -> None:
+def _compare_summaries(what: str, ours: Sequence[Summary], theirs: Sequence[Summary]) -> None:
     for fast, slow in zip(ours, theirs, strict=True):
         for name in ("count", "zeros", "nans", "infs", "min", "max", "buckets", "counts"):
             _compare(f"the {name} of {what}", getattr(fast, name), getattr(slow, name))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from observer.measure.backends.triton.launches import OPTIONS, cut, launching_on
 from observer.measure.batch import Batch
 from observer.measure.transfer import Deferred, Transfer, on_stream, stream_of
 from observer.measure.units import Signs, around_axis
-from observer.summary import Summary
+from observer.summary import Runs, Sketches, Summaries, Summary
 
 TABLES = 128  # that are counted into at a time; each takes 128 KiB
 ACTIVATION_PIECE = 1 << 15  # shorter than a weight's, since one tensor alone must fill the device
@@ -47,32 +46,28 @@ class Packing:
             **OPTIONS,
         )  # fmt: skip
 
-    def send(self, transfer: Transfer) -> Deferred[list[Summary]]:
+    def send(self, transfer: Transfer) -> Deferred[Summaries]:
         receive_results, receive_entries, sizes = transfer.add(self._results), transfer.add(self._entries), self._sizes
 
-        def finish() -> list[Summary]:
+        def finish() -> Summaries:
             rows, entries = receive_results(), receive_entries()
-            stretches = rows[:, -2:].astype(np.int64)
-            sketches.check_room(stretches[:, 1], len(entries))
-            entries = entries[: stretches.max()]
+            starts, ends = rows[:, -2:].astype(np.int64).T
+            sketches.check_room(ends, len(entries))
+            # The sketches lie in the order in which their programs happened to finish.
+            runs = Runs.of_lengths(ends - starts)
+            entries = entries[runs.places_from(starts)]
             buckets = ((entries & (sketches.SLOTS - 1)) - sketches.SLOTS // 2).astype(np.int16)
-            counts = entries >> sketches.SLOT_BITS
-            return [
-                _summary(size, row, (buckets[start:end], counts[start:end]))
-                for size, row, (start, end) in zip(sizes, rows[:, :-2].tolist(), stretches.tolist(), strict=True)
-            ]
+            counts = np.array(sizes, np.int64)
+            lows, highs, means, deviations = rows[:, 3:-2].T
+            with np.errstate(invalid="ignore"):
+                spreads = np.sqrt(deviations / counts)
+            return Summaries.measured(
+                (counts, *rows[:, :3].T.astype(np.int64)),
+                (lows, highs, means, spreads),
+                Sketches(buckets, entries >> sketches.SLOT_BITS, runs),
+            )
 
         return finish
-
-
-def _summary(count: int, row: list[float], sketch: sketches.Sketch) -> Summary:
-    zeros, nans, infs, low, high, mean, deviations = row
-    spread = math.sqrt(deviations / count)
-    if nans + infs:
-        mean = spread = math.nan
-    if nans + infs == count:
-        low = high = math.nan
-    return Summary(count, int(zeros), int(nans), int(infs), low, high, mean, spread, *sketch)
 
 
 class Tables:
@@ -143,10 +138,8 @@ class Tables:
             receive = packing.send(self._transfer)
 
         def finish() -> list[tuple[Hashable, Summary]]:
-            parts: list[list[Summary]] = [[] for _ in keys]
-            for slot, summary in zip(slots.tolist(), receive(), strict=True):
-                parts[slot].append(summary)
-            return list(zip(keys, map(Summary.merge, parts), strict=True))
+            by_key = receive().grouped(slots.argsort(kind="stable"), Runs.of_lengths(np.bincount(slots)))
+            return list(zip(keys, by_key, strict=True))
 
         return finish
 
