@@ -1,6 +1,7 @@
 """Hooks functions and methods that offer no hook of their own.
 
-A patch passes its calls through unchanged, and stays as a mere relay if someone else has patched on top of it.
+A patch passes its calls through unchanged, and stays as a mere relay if someone else has patched on top of it. Once
+that other patch is gone, the relay goes at its next call.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import skip_code
+
+from observer.measure.eager import eager
 
 After = Callable[[Any], None]
 """Takes a call's result, or `FAILED` if it raised."""
@@ -25,12 +28,16 @@ class _Tap:
 
     def __init__(self, owner: Any, name: str) -> None:
         self.listeners: tuple[Before, ...] = ()
-        self.original = original = vars(owner)[name]
+        self._owner = owner
+        self._name = name
+        self._original = original = vars(owner)[name]
 
         @wraps(original)
         def tapped(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
+            if not self.listeners:
+                self.leave()
             afters = []
             result = FAILED
             try:
@@ -45,8 +52,17 @@ class _Tap:
 
         # Dynamo compiles what this calls just as it would without us, but never this frame itself.
         skip_code(tapped.__code__)  # type: ignore[attr-defined]
-        self.tapped = tapped
+        self._tapped = tapped
         setattr(owner, name, tapped)
+
+    @property
+    def is_on_top(self) -> bool:
+        return vars(self._owner)[self._name] is self._tapped
+
+    @eager
+    def leave(self) -> None:
+        if self.is_on_top:
+            setattr(self._owner, self._name, self._original)
 
 
 _TAPS: dict[tuple[Any, str], _Tap] = {}
@@ -58,17 +74,18 @@ def tap(owner: Any, name: str, before: Before) -> Callable[[], None]:
     The listener, and what it returns, must be kept from torch.compile.
     """
     key = owner, name
-    if key not in _TAPS:
+    # Whoever has replaced an earlier patch of ours may have wrapped it, or taken it away with one of their own.
+    if key not in _TAPS or not _TAPS[key].is_on_top:
         _TAPS[key] = _Tap(owner, name)
     patch = _TAPS[key]
     patch.listeners += (before,)
 
     def undo() -> None:
         patch.listeners = tuple(listener for listener in patch.listeners if listener is not before)
-        if not patch.listeners and _TAPS.get(key) is patch:
-            del _TAPS[key]
-            if vars(owner)[name] is patch.tapped:
-                setattr(owner, name, patch.original)
+        if not patch.listeners:
+            patch.leave()
+            if _TAPS.get(key) is patch:
+                del _TAPS[key]
 
     return undo
 
