@@ -35,7 +35,7 @@ def on_passes(before: Callable[[Sequence[Any], Sequence[Any]], After | None]) ->
     return tap(torch.autograd, "backward", listener)
 
 
-def _loss_of(observed: Observed, roots: Sequence[Any], weights: Sequence[Any]) -> PassLoss:
+def loss_of(observed: Observed, roots: Sequence[Any], weights: Sequence[Any]) -> PassLoss:
     """The unscaled loss of a pass that has reached our parameters. This is also where we learn of its scaler."""
     graph = getattr(roots[0], "grad_fn", None)
     scaled = scaled_by(graph)
@@ -71,7 +71,7 @@ class AutogradDriver:
             return None
         if (started := timeline.backward_started()) is None:
             return None
-        return partial(_after, timeline, started, partial(_loss_of, timeline.observed, roots, weights))
+        return partial(_after, timeline, started, partial(loss_of, timeline.observed, roots, weights))
 
 
 @eager

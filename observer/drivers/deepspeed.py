@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from observer.drivers.autograd import on_passes
+from observer.drivers.discovery import callers
 from observer.drivers.optimizer import Nesting
-from observer.drivers.patches import wrap_method
+from observer.drivers.patches import FAILED, After, wrap_method
 from observer.loop.losses import PassLoss, held
 from observer.loop.timeline import Timeline
 from observer.measure.eager import eager
@@ -24,12 +26,37 @@ UNSTORED = (
 )
 
 
+def _loss_at(engine: Engine, roots: Sequence[Any], *, is_divided: bool) -> PassLoss:
+    """The loss of a pass from its root, which has the loss scale on it. `is_divided`: by the number of passes."""
+    scale = engine.grad_scale
+    if len(roots) != 1 or not isinstance(roots[0], torch.Tensor) or roots[0].numel() != 1:
+        return PassLoss(None)
+    passes = 1 if is_divided else engine.engine.gradient_accumulation_steps()
+    if scale is None:
+        return PassLoss(held(roots[0]) / passes, roots[0].grad_fn)
+    if roots[0].dtype is torch.float16:  # The scale may have made it overflow.
+        return PassLoss(None)
+    return PassLoss(held(roots[0]) / float(scale) / passes)
+
+
+def _add_pass(timeline: Timeline, loss: Callable[[], PassLoss]) -> None:
+    if (started := timeline.backward_started()) is not None:
+        timeline.backward_finished(started, loss, is_last=False)
+
+
+def add_pass_under_way(timeline: Timeline, engine: Engine, roots: Sequence[Any]) -> None:
+    """The engine was found in this pass, too late for a driver to see it begin."""
+    is_the_engines = any(caller is engine.engine for caller in callers("backward"))
+    _add_pass(timeline, partial(_loss_at, engine, roots, is_divided=is_the_engines))
+
+
 class DeepSpeedDriver:
     """The engine's step wraps that of an inner optimizer, which steps once for each flat partition, or never."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._nesting = Nesting()
+        self._epilogues = 0  # The engine runs one at the end of each of its passes.
 
     def attach(self, timeline: Timeline) -> Callable[[], None]:
         engine = self._engine
@@ -39,6 +66,9 @@ class DeepSpeedDriver:
         for name in ("offload_states", "reload_states"):
             if hasattr(engine.engine, name):
                 hooks[name] = partial(self._move)
+        if hasattr(engine.engine, "_backward_epilogue"):
+            hooks["_backward_epilogue"] = partial(self._epilogue)
+            undo.callback(on_passes(partial(self._before_bare_pass, timeline)))
         for name, around in hooks.items():
             undo.callback(wrap_method(engine.engine, name, around))
         undo.enter_context(engine.inner.register_step_pre_hook(partial(self._before_partition, timeline)))
@@ -62,6 +92,23 @@ class DeepSpeedDriver:
         if started is not None:
             timeline.backward_finished(started, lambda: PassLoss(held(loss) / passes, loss.grad_fn), is_last=False)
         return result
+
+    def _epilogue(self, call: partial[Any]) -> Any:
+        self._epilogues += 1
+        return call()
+
+    def _before_bare_pass(self, timeline: Timeline, roots: Sequence[Any], weights: Sequence[Any]) -> After | None:
+        """The loop may call `loss.backward()` itself, and the engine then ends that pass from a hook."""
+        if timeline.collector.is_in_pass:
+            return None
+        is_plain = all(weight is None for weight in weights)
+        loss = partial(_loss_at, self._engine, roots if is_plain else (), is_divided=False)
+        return partial(self._after_bare_pass, timeline, loss, self._epilogues)
+
+    @eager
+    def _after_bare_pass(self, timeline: Timeline, loss: Callable[[], PassLoss], epilogues: int, result: Any) -> None:
+        if result is not FAILED and self._epilogues != epilogues:  # or else it was another model's
+            _add_pass(timeline, loss)
 
     @eager
     def _reduce(self, call: partial[Any]) -> None:

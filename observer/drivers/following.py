@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from observer.drivers import discovery
 from observer.drivers.autograd import AutogradDriver
-from observer.drivers.deepspeed import DeepSpeedDriver
+from observer.drivers.deepspeed import DeepSpeedDriver, add_pass_under_way
 from observer.drivers.optimizer import OptimizerDriver
 from observer.drivers.pipeline import PipelineDriver
 from observer.drivers.scaler import ScalerDriver
@@ -56,7 +56,7 @@ class Following:
             return {engine: lambda: DeepSpeedDriver(engine)} | self._further
         wanted: dict[Hashable, Callable[[], Driver]] = {"scaler": lambda: ScalerDriver(self._is_ours)}
         if isinstance(stages := observed.model, Stages):
-            wanted[stages] = lambda: PipelineDriver(stages)
+            wanted[stages] = lambda: PipelineDriver(stages, self._on_unknown)
         else:
             wanted["autograd"] = lambda: AutogradDriver(self._on_unknown)
         if not observed.has_given_optimizers():
@@ -99,6 +99,8 @@ class Following:
                 self._search.find_model(discovery.leaves_of(roots))
             self._search.find_optimizers()
             self.update()
+            if (engine := self._observed.engine()) is not None:
+                add_pass_under_way(self._timeline, engine, roots)
 
     def _offer(self, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer) and self._search.note_step(optimizer):

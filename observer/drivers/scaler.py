@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from observer.drivers.patches import FAILED, After, tap
+from observer.drivers.patches import FAILED, After, Before, tap
 from observer.loop.losses import Number, held
 from observer.loop.timeline import Timeline
 from observer.measure.eager import eager
@@ -64,6 +64,14 @@ def _defining(name: str, kind: type[Any] = torch.amp.GradScaler) -> Iterator[typ
         yield from _defining(name, subclass)
 
 
+def on_scale(before: Before) -> Callable[[], None]:
+    """Call `before(scaler, outputs)` ahead of every scaler's `scale`. Returns the undo."""
+    undo = ExitStack()
+    for kind in _defining("scale"):
+        undo.callback(tap(kind, "scale", partial(before)))  # Listeners are told apart by identity.
+    return undo.close
+
+
 @dataclass
 class ScalerDriver:
     """`is_ours` says whether an optimizer is one that the Observer follows, and may take it on."""
@@ -72,8 +80,7 @@ class ScalerDriver:
 
     def attach(self, timeline: Timeline) -> Callable[[], None]:
         undo = ExitStack()
-        for kind in _defining("scale"):
-            undo.callback(tap(kind, "scale", partial(_before_scale)))
+        undo.callback(on_scale(_before_scale))
         undo.callback(tap(torch.amp.GradScaler, "step", partial(self._before_step, timeline)))
         return undo.close
 

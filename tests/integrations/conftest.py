@@ -4,7 +4,7 @@ import pytest
 
 from observer.measure.meter import Meter
 
-pytest.register_assert_rewrite("tests.integrations.by_hand")
+pytest.register_assert_rewrite("tests.integrations.by_hand", "tests.integrations.kinds")
 
 
 @pytest.fixture(autouse=True)
