@@ -103,7 +103,8 @@ def lbfgs_by_hand():
         before = by_hand.flat(model.parameters())
         optimizer.step(closure)
         updates[step] = float(((by_hand.flat(model.parameters()) - before) ** 2).sum() ** 0.5)
-    return {"loss": losses, ("gradient", by_hand.TOTAL): gradients, ("update", by_hand.TOTAL): updates}
+    norms = {("gradient", by_hand.TOTAL): gradients, ("update", by_hand.TOTAL): updates}
+    return {"loss": losses, "skipped": dict.fromkeys(losses, 0), **norms}
 
 
 class ManualLBFGS(Automatic):
