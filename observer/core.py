@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ from observer.errors import ErrorPolicy, RanksError, SetupError
 from observer.forward.hooks import is_capturing
 from observer.health import Monitor, Thresholds
 from observer.loop import lifetime
-from observer.loop.batches import KeptBatches
+from observer.loop.alerting import Alerting
 from observer.loop.count import CallCount
 from observer.loop.delivery import Delivery
 from observer.loop.recorder import Recorder
@@ -46,6 +46,14 @@ from observer.trackers.wandb import WandbTracker, runs
 STATE_VERSION = 2
 T = TypeVar("T")
 P = ParamSpec("P")
+
+
+class _Earlier(NamedTuple):
+    """What is left of an Observer that a later `watch()` has closed."""
+
+    optimizers: weakref.WeakSet[Any]
+    host: object
+    state: dict[str, Any]
 
 
 def _kept(value: Any) -> Any:
@@ -234,16 +242,19 @@ class Observer:
         trackers = [*map(SinkTracker, sinks), self._wandb]
         self._charts = Charts(trackers, metrics, errors, name=name, step_key=step_key, step_offset=step_offset)
         schedule = Schedule(int(every))
-        monitor, batches = Monitor(thresholds, errors), KeptBatches(errors, self._record.batch_folder)
-        self._delivery = Delivery(self._record, self._charts, monitor, schedule, on_alert, errors, batches)
+        monitor = Monitor(thresholds, errors)
+        self._alerting = Alerting(self._record, self._charts, monitor, schedule, on_alert, errors)
         self._observed = observed
-        self._recorder = Recorder(observed, enabled, schedule, self._delivery)
+        self._recorder = Recorder(
+            observed, enabled, schedule, Delivery(self._record, self._charts, self._alerting, errors)
+        )
         self._timeline = Timeline(self._recorder)
         self._verdicts = Verdicts(self._timeline, monitor)
         this = weakref.proxy(self)
         self._calls = Calls(self._timeline, lambda: this.function_mapping, wait=wait)
         self._report = report
         self._is_new = True
+        self._earlier: _Earlier | None = None
         self._following = Following(self._timeline)
         self._lifetime = lifetime.Lifetime(self._timeline, self._record, self._charts, self._wandb)
         self._lifetime.undo.callback(self._following.close)
@@ -253,8 +264,15 @@ class Observer:
             self._recorder.count_passes()
 
     def _join_run(self) -> None:
-        """Listen to the W&B run. If that was resumed and we were not, count on from the steps that it has."""
         lifetime.end_dropped()
+        self._listen()
+
+    def _before_step(self) -> None:
+        self._continue_earlier()
+        self._listen()
+
+    def _listen(self) -> None:
+        """Listen to the W&B run. If that was resumed and we were not, count on from the steps that it has."""
         schedule = self._recorder.schedule
         if (run := self._lifetime.join_run()) is not None and self._is_new and schedule.last_step is None:
             with self._errors.guard("log to W&B"):
@@ -267,11 +285,13 @@ class Observer:
     @property
     def alerts(self) -> list[Alert]:
         """The alerts so far, in the order in which they were raised."""
-        return list(self._delivery.alerts)
+        self._timeline.end_block()
+        return list(self._alerting.alerts)
 
     @property
     def directory(self) -> Path | None:
         """Where the record is. By default that is not known until something is written."""
+        self._timeline.end_block()
         return self._record.directory or self._directory
 
     @eager
@@ -348,9 +368,20 @@ class Observer:
             other = earlier.timeline.owner
             if isinstance(other, Observer) and other is not self and other._name == self._name and self._is_like(other):
                 other.close()
-                is_same = set(self._observed.optimizers()) & set(other._observed.optimizers())
-                if is_same and other._record.host == self._wandb.host() and self._recorder.schedule.last_step is None:
-                    self.load_state_dict(other.state_dict())
+                self._earlier = _Earlier(
+                    weakref.WeakSet(other._observed.optimizers()), other._record.host, other.state_dict()
+                )
+        if self._observed.has_given_optimizers():
+            self._continue_earlier()
+
+    def _continue_earlier(self) -> None:
+        """Go on with the record of the Observer that we took over from, if its optimizer trains on in the same run."""
+        earlier = self._earlier
+        self._earlier = None
+        if earlier is None or earlier.host != self._wandb.host() or self._recorder.schedule.last_step is not None:
+            return
+        if not earlier.optimizers.isdisjoint(self._observed.optimizers()):
+            self._load(earlier.state)
 
     def _is_like(self, other: Observer) -> bool:
         ours = self._observed
@@ -392,6 +423,9 @@ class Observer:
         if state["version"] > STATE_VERSION:
             raise SetupError(f"This state has version {state['version']}, which needs a newer torch-observer.")
         self._timeline.finish_steps()
+        self._load(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
         self._recorder.load_state_dict(state)
         self._timeline.count = CallCount(state["next_call_step"])
         self._charts.load_state_dict(state.get("charts", {}))
@@ -430,7 +464,7 @@ class Observer:
         model = "no model" if self.model is None else type(self.model).__name__
         step = max(self._recorder.schedule.next_step, 0 if self._timeline.is_recording else self._timeline.count.step)
         state = "closed" if self._lifetime.is_closed else f"at step {step}"
-        return f"<Observer of {model}, {state}, {len(self._delivery.alerts)} alerts>"
+        return f"<Observer of {model}, {state}, {len(self._alerting.alerts)} alerts>"
 
 
 def drive(observer: Observer, driver: Driver) -> None:

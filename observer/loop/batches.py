@@ -74,6 +74,11 @@ class KeptBatches:
                     if has_other_ranks():
                         _store().set(self._key, str(self._folder))
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the batches that wait for the rules should wait no longer."""
+        return bool(self._held) and sum(held.size for held in self._held.values()) > COPIED_BYTES
+
     def release(self, step: int) -> None:
         """The rules have seen this step and all before it."""
         self._held = {later: held for later, held in self._held.items() if later > step}

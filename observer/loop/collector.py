@@ -38,6 +38,7 @@ class Collector:
         self.passes = Passes()
         self.toggling = Toggling()
         self.finished = 0  # the passes so far that reached our parameters
+        self.restarts = 0  # those of them that did not just add to an earlier one
         self.used_parts: list[Part] = []  # those that an optimizer last stepped on
         self.is_in_pass = False
         self.is_in_closure = False
@@ -100,12 +101,14 @@ class Collector:
         for pending in reached:
             pending.was_training = model is not None and model.training
         optimizers = [owner for owner in marks if owner is not None] or self._observed.followed()
-        count.backward(optimizers, adds=any(pending.unbroken > 1 for pending in reached))
+        adds = any(pending.unbroken > 1 for pending in reached)
+        self.restarts += not adds
+        count.backward(optimizers, adds=adds)
         return reached
 
     def read(self, reached: Sequence[Pending], *, summaries: bool) -> None:
         with self.toggling.undone():
-            groups = self._observed.groups("both")
+            groups = self._observed.groups("both", is_routine=not summaries)
             slot = Slot.read(self._recorder.unscaler, groups, groups.gradients(), summaries=summaries)
         for pending in reached:
             pending.slot = slot
@@ -115,7 +118,8 @@ class Collector:
         if (groups := self._observed.latest_groups) is None or self._observed.engine() is not None:
             return
         is_sharded = self._observed.meter(groups).shard_group is not None
-        gradients = smallest_gradients(groups.gradients(), self._recorder.describe(groups).sizes, is_sharded=is_sharded)
+        sizes = self._recorder.describe(groups).sizes
+        gradients = smallest_gradients(groups, sizes.argsort(kind="stable"), sizes, is_sharded=is_sharded)
         slot = Slot.read(self._recorder.unscaler, groups, gradients)
         for pending in reached:
             pending.probe = slot

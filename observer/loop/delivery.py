@@ -1,35 +1,32 @@
-"""Hands each finished step, in order, to the record, the charts and the rules.
-
-Ctrl-C, or an exception from a signal's handler, can strike between any two bytecodes. So work leaves its queue only
-once it is done, and whatever was cut short is done again by the next delivery, or by `close()`.
-"""
+"""Hands the finished steps, in order and a block at a time, to the record, the charts and the rules."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from observer.errors import ErrorPolicy, raise_if_from_outside
-from observer.health import Monitor, is_rank_local, kind_of
-from observer.loop.batches import KeptBatches
+from observer.loop import alerting
+from observer.loop.blocks import Blocks, End
+from observer.loop.jobs import Job, charting, pop, writing
 from observer.loop.losses import Number
-from observer.loop.schedule import Schedule
 from observer.loop.stages import WholeStep
 from observer.loop.step import Sliced, Step, completed
 from observer.measure.readings import Reading
 from observer.measure.transfer import Transfer
-from observer.ranks import has_other_ranks, is_main_rank
+from observer.ranks import is_main_rank
 from observer.record import inlet
-from observer.record.data import Alert, Figures, StepRecord
-from observer.record.storage import decode_alert
+from observer.record.data import Figures, StepRecord
+from observer.record.metrics import scalar_key
 from observer.signals.base import Results, Signal
 from observer.trackers.charts import Charts
+from observer.trackers.limited import Offer
 from observer.trackers.protocol import Values
 
 # A snapshot from a GPU is worked through in slices, one in each later step: for so many seconds, or for this share of
@@ -47,26 +44,26 @@ class Logged(NamedTuple):
     is_alone: bool = False  # no recorder measures its step, so the rules have only the calls to go by
 
 
-class _Job(NamedTuple):
-    action: str  # as in "observer could not ..."
-    run: Callable[[], object]
-
-
-@dataclass
-class _Delivered:
-    """The latest step, whose update may yet be corrected."""
+@dataclass(eq=False)
+class _Arrived:
+    """A step whose results are on the host. Its update may yet be corrected."""
 
     step: Step
     results: Results
-    record: StepRecord
-    is_held: bool  # it is in the record, but the charts and rules wait for its update
+    is_held: bool  # the charts and rules wait for its update
+    end: End | None
+    record: StepRecord | None = None  # once its block has ended
     late_update: Reading | None = None
 
+    def offer(self, record: StepRecord) -> Offer:
+        return Offer(record, self.step.groups, partial(self.step.regroup, self.results))
 
-def _pop(queue: deque[Any], done: object) -> None:
-    """A job may deliver in its turn, and so may a signal's handler. Then the work has left its queue already."""
-    if queue and queue[0] is done:
-        queue.popleft()
+    def for_rules(self) -> StepRecord | None:
+        """Without an optimizer the rules do not wait for an update, so they must not get one that came in time."""
+        if self.record is None or self.step.optimizers:
+            return None if self.is_held else self.record
+        figures = {key: values for key, values in self.record.figures.items() if key[0] != "update"}
+        return replace(self.record, figures=figures)
 
 
 def _joined(earlier: StepRecord | None, later: StepRecord) -> StepRecord:
@@ -80,61 +77,29 @@ def _joined(earlier: StepRecord | None, later: StepRecord) -> StepRecord:
     return StepRecord(later.step, figures=figures)
 
 
-class Delivery:
-    """Only rank 0 writes anything, but every rank runs the rules."""
+def _total(norms: Any) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.dot(norms, norms) ** 0.5)
 
-    def __init__(
-        self,
-        record: inlet.Inlet,
-        charts: Charts,
-        monitor: Monitor,
-        schedule: Schedule,
-        on_alert: Callable[[Alert], object] | None,
-        errors: ErrorPolicy,
-        batches: KeptBatches,
-    ) -> None:
-        self.batches = batches
-        self.alerts: list[Alert] = []
+
+class Delivery:
+    def __init__(self, record: inlet.Inlet, charts: Charts, alerts: alerting.Alerting, errors: ErrorPolicy) -> None:
+        self.alerting = alerts
+        self.batches = alerts.batches
         self.waiting: deque[Step] = deque()  # steps that have ended, whose results may still be on a device
         self.is_busy = False
         self._record = record
         self._charts = charts
-        self._monitor = monitor
-        self._schedule = schedule
-        self._on_alert = on_alert
         self._errors = errors
-        self._jobs: deque[_Job] = deque()
+        self._jobs = alerts.jobs
+        self._blocks = Blocks(alerts.monitor.thresholds, has_callback=alerts.on_alert is not None)
+        self._block: list[_Arrived] = []
         self._paused: Sliced[None] | None = None  # what remains of the work on the first waiting step
         self._calls: deque[tuple[Transfer, Callable[[], None]]] = deque()  # `log_*` calls that did not wait
-        self._called: StepRecord | None = None  # all that calls have measured of a step that the rules have yet to see
-        self._latest: _Delivered | None = None
-        self._checked: StepRecord | None = None  # the last that the rules were shown
-        self._told_early: deque[int] = deque(maxlen=64)  # the latest steps whose alerts `check()` has given
+        self._called: StepRecord | None = None  # all that calls have measured of a step that is not over
+        self._block_of_calls: list[StepRecord] = []  # the same of earlier steps, which the rules have yet to see
+        self._latest: _Arrived | None = None
         self._delivered_at = time.monotonic()
-
-    # Writing
-
-    def _writing(self, method: Callable[..., None], *arguments: Any) -> list[_Job]:
-        return [_Job(inlet.ACTION, partial(method, *arguments))] if is_main_rank() else []
-
-    def _charting(self, method: Callable[..., None], *arguments: Any) -> list[_Job]:
-        return [_Job("chart a step", partial(method, *arguments))] if is_main_rank() else []
-
-    def _working(self) -> Sliced[None]:
-        while self._jobs:
-            job = self._jobs[0]
-            try:
-                job.run()
-            except Exception as error:
-                raise_if_from_outside(error)
-                _pop(self._jobs, job)
-                self._errors.failed(job.action, error)
-            _pop(self._jobs, job)
-            yield
-
-    def _do(self, jobs: list[_Job]) -> None:
-        self._jobs += jobs
-        completed(self._working())
 
     def begin_step(self, number: int, *, replaces: bool = False) -> None:
         """Training has reached a step, so the record lists it if its figures never follow.
@@ -142,21 +107,40 @@ class Delivery:
         With `replaces`, this is a new number for the latest step.
         """
         self._called = None
-        self._do(self._writing(self._record.begin_step, number, replaces))
+        self._jobs.do(writing(self._record.begin_step, number, replaces))
 
     def send_profile(self, profile: dict[str, Any]) -> None:
-        jobs = self._writing(self._record.note, "dataset", {"profile": profile})
-        self._do(jobs + self._charting(self._charts.describe, {"dataset_profile": profile}))
+        jobs = writing(self._record.note, "dataset", {"profile": profile})
+        self._jobs.do(jobs + charting(self._charts.describe, {"dataset_profile": profile}))
+
+    def flush(self) -> None:
+        """Make what was written so far outlast the process, for a checkpoint."""
+        if is_main_rank():
+            with self._errors.guard(inlet.ACTION):
+                self._record.flush()
+
+    # The `log_*` calls
 
     def send_call(self, logged: Logged) -> None:
-        jobs = self._writing(self._record.add_call, logged.record) if logged.values and logged.record.figures else []
-        jobs += self._charting(self._charts.add_call, logged.values, logged.record)
+        jobs = writing(self._record.add_call, logged.record) if logged.values and logged.record.figures else []
+        jobs += charting(self._charts.add_call, logged.values, logged.record)
         if logged.is_alone:
             if self._called is not None and self._called.step != logged.record.step:
-                jobs.insert(0, self._checking(self._called, ()))
-                self._called = None
+                self._add_called(self._called)
             self._called = _joined(self._called, logged.record)
-        self._do(jobs)
+        self._jobs.do(jobs)
+
+    def send_metrics(self, number: int, metrics: Mapping[str, Any]) -> None:
+        """Add the user's numbers to a step that has ended."""
+        transfer = Transfer()
+        launched = {name: transfer.number(value) for name, value in metrics.items()}
+
+        def send() -> None:
+            record = StepRecord(number, {name: value() for name, value in launched.items()})
+            values = {scalar_key(name, {}): value for name, value in record.scalars.items()}
+            self._jobs.do(writing(self._record.add_call, record) + charting(self._charts.add_call, values, record))
+
+        self._defer(transfer, send)
 
     def close_calls(self, number: int, outcome: tuple[bool, Number | None] | None) -> None:
         """The calls of a step are over. If an optimizer's step followed, `outcome` is whether that was skipped, and
@@ -164,21 +148,34 @@ class Delivery:
         transfer = Transfer()
         scale = None if outcome is None or outcome[1] is None else transfer.number(outcome[1])
 
-        def check() -> None:
+        def close() -> None:
             called = self._called
             if called is None or called.step != number:
                 return
-            jobs = []
             if outcome is not None and (gradients := called.figures.get(("gradient", "norm"))) is not None:
                 # A fused optimizer is stepped all the same, and skips the step by itself.
                 overflowed = scale is not None and not np.isfinite(gradients.values).all()
                 scalars = {"skipped": float(outcome[0] or overflowed)} | ({"loss_scale": scale()} if scale else {})
                 called.scalars.update(scalars)
-                jobs = self._writing(self._record.add_call, StepRecord(number, scalars))
-            self._called = None
-            self._do([*jobs, self._checking(called, ())])
+                self._jobs.queue += writing(self._record.add_call, StepRecord(number, scalars))
+            self._add_called(called)
+            self._jobs.do()
 
-        self._defer(transfer, check)
+        self._defer(transfer, close)
+
+    def _add_called(self, called: StepRecord) -> None:
+        self._called = None
+        self._block_of_calls.append(called)
+        gradients = called.figures.get(("gradient", "norm"))
+        total = None if gradients is None else _total(gradients.values)
+        if self._blocks.end_at(total, None, is_ordinary=not called.scalars.get("skipped")):
+            self._end_block_of_calls()
+
+    def _end_block_of_calls(self) -> None:
+        if self._block_of_calls:
+            self._jobs.queue.append(self._checking(self._block_of_calls, (), End.FIXED))
+            self._block_of_calls = []
+            self._blocks.begin()
 
     def send_later(self, transfer: Transfer, logged: Callable[[], Logged]) -> None:
         """Send what a call measured once it has arrived, after that of all earlier calls."""
@@ -194,23 +191,28 @@ class Delivery:
             with self._errors.guard("log"):
                 self._calls.popleft()[1]()
 
-    def flush(self) -> None:
-        """Make what was written so far outlast the process, for a checkpoint."""
-        if is_main_rank():
-            with self._errors.guard(inlet.ACTION):
-                self._record.flush()
-
-    # Steps
+    # The recorder's steps
 
     def deliver(self, *, wait: bool) -> None:
-        """Hand on the calls and steps whose results have arrived; with `wait`, all calls and all steps that ended."""
+        """Take in the calls and steps whose results have arrived. With `wait`, hand on all that have ended."""
         was_busy = self.is_busy
         try:
             self.is_busy = True
             self.deliver_calls(wait=wait)
             self._deliver_steps(wait=wait)
+            if wait:
+                completed(self._ending_block())
         finally:
             self.is_busy = was_busy
+
+    def end_block(self) -> None:
+        """Hand on the steps that have arrived. This waits for no device and no other rank."""
+        if not (self.is_busy or self._paused):
+            try:
+                self.is_busy = True
+                completed(self._ending_block())
+            finally:
+                self.is_busy = False
 
     def _deliver_steps(self, *, wait: bool) -> None:
         now = time.monotonic()
@@ -218,28 +220,29 @@ class Delivery:
         self._delivered_at = now
         while self.waiting and (wait or self._paused or self._has_arrived(self.waiting[0])):
             may_pause = not wait and self._may_pause(self.waiting[0])
-            work = self._paused or self._handing_on(self.waiting[0])
+            work = self._paused or self._taking_in(self.waiting[0])
             self._paused = None
             for _ in work:
                 if may_pause and time.monotonic() >= deadline:
                     self._paused = work
                     return
-        completed(self._working())
+        self._jobs.do()
 
-    def _handing_on(self, step: Step) -> Sliced[None]:
+    def _taking_in(self, step: Step) -> Sliced[None]:
         if step.is_shared:  # the other ranks would not repeat an exchange with this one
-            _pop(self.waiting, step)
+            pop(self.waiting, step)
         try:
-            yield from self._preparing(step)
+            yield from self._receiving(step)
         except Exception as error:
             raise_if_from_outside(error)
-            _pop(self.waiting, step)
+            pop(self.waiting, step)
             raise
-        yield from self._working()
-        _pop(self.waiting, step)
+        if self._block and (self._block[-1].end is not None or self.batches.is_full):
+            yield from self._ending_block()
+        pop(self.waiting, step)
 
-    def _preparing(self, step: Step) -> Sliced[None]:
-        """Turn a step's results into its record, and queue the jobs that hand that on."""
+    def _receiving(self, step: Step) -> Sliced[None]:
+        """Add a step's results to the block. Whatever later steps depend on is worked out here."""
         if self._latest and self._latest.step is step:
             return
         if step.is_pipeline:
@@ -252,16 +255,33 @@ class Delivery:
                 results = yield from step.results()
         if results is None:
             return
-        record = yield from step.record(results, step.groups, step.signals)
-        is_held = step.awaits_update and not results["skipped"]
-        jobs = self._writing(self._record.add_step, record)
-        if not is_held:
-            jobs += self._charting(self._charts.add_step, record, step.groups, partial(step.regroup, results))
-        if not (is_held and step.optimizers):  # without an optimizer, the rules do not look for an update
-            jobs.append(self._checking(record, step.signals))
-        delivered = _Delivered(step, results, record, is_held)
-        self._jobs += jobs
-        self._latest = delivered
+        results = step.settled(results)
+        losses, _ = results.get("losses", ({}, False))
+        is_ordinary = not (step.is_snapshot or results["skipped"]) and step.signals.evidence.isdisjoint(results)
+        end = self._blocks.end_at(_total(results["gradient"].norms), losses.get("loss"), is_ordinary=is_ordinary)
+        self._latest = _Arrived(step, results, step.awaits_update and not results["skipped"], end)
+        self._block.append(self._latest)
+
+    def _ending_block(self) -> Sliced[None]:
+        self._end_block_of_calls()
+        if block := self._block:
+            records = []
+            for arrived in block:
+                step = arrived.step
+                arrived.record = arrived.record or (yield from step.record(arrived.results, step.groups, step.signals))
+                records.append(arrived.record)
+            offers = [each.offer(record) for each, record in zip(block, records, strict=True) if not each.is_held]
+            checked = [record for arrived in block if (record := arrived.for_rules()) is not None]
+            last = block[-1]
+            end = None if last.is_held and last.step.optimizers else last.end
+            jobs = writing(self._record.add_steps, records) + charting(self._charts.add_steps, offers)
+            self._jobs.queue += [*jobs, self._checking(checked, last.step.signals.with_phase("delivered"), end)]
+            self._block = []
+            self._blocks.begin()
+        yield from self._jobs.working()
+
+    def _checking(self, records: Sequence[StepRecord], signals: Sequence[Signal], end: End | None) -> Job:
+        return Job(alerting.ACTION, partial(self.alerting.check, records, signals, is_fixed=end is End.FIXED))
 
     @property
     def held(self) -> Step | None:
@@ -271,6 +291,7 @@ class Delivery:
     def complete(self) -> None:
         """Hand on what has been read of the latest step's update since it ended, and let that step wait no longer."""
         completed(self._completing())
+        completed(self._ending_block())
 
     def _completing(self) -> Sliced[None]:
         if (latest := self._latest) is None:
@@ -282,19 +303,25 @@ class Delivery:
             step.late_update = None
         if latest.late_update is None and not latest.is_held:
             return
-        results = {**latest.results, "update": latest.late_update}
-        new = yield from step.record(results, step.groups, [signal for signal in step.signals if signal.is_corrected])
-        old = latest.record
-        record = replace(old, figures=old.figures | new.figures, summaries=old.summaries | new.summaries)
-        jobs = self._writing(self._record.add_step, new)
-        if not results["skipped"]:
-            jobs += self._charting(self._charts.add_step, record, step.groups, partial(step.regroup, results))
-        if latest.is_held and step.optimizers:
-            jobs.append(self._checking(record, step.signals))
-        self._jobs += jobs
+        if latest.record is not None or not latest.is_held:
+            yield from self._ending_block()  # The rules get the first reading, wherever the block would have ended.
+        latest.results = {**latest.results, "update": latest.late_update}
+        if latest.record is not None:
+            self._jobs.queue += yield from self._correcting(latest, latest.record)
         latest.late_update = None
         latest.is_held = False
-        yield from self._working()
+        yield from self._jobs.working()
+
+    def _correcting(self, latest: _Arrived, old: StepRecord) -> Sliced[list[Job]]:
+        step = latest.step
+        new = yield from step.record(latest.results, step.groups, step.signals.corrected)
+        record = replace(old, figures=old.figures | new.figures, summaries=old.summaries | new.summaries)
+        jobs = writing(self._record.add_steps, [new])
+        if not latest.results["skipped"]:
+            jobs += charting(self._charts.add_steps, [latest.offer(record)])
+        if latest.is_held and step.optimizers:
+            jobs.append(self._checking([record], step.signals.with_phase("delivered"), latest.end))
+        return jobs
 
     def _may_pause(self, step: Step) -> bool:
         """Results from the CPU are promised at once, and the ranks of a sharded model must keep in step."""
@@ -308,69 +335,24 @@ class Delivery:
         # All ranks must merge a step at the same point, so from a GPU it is read exactly one step late.
         return step is not self.waiting[-1] or not any(weight.is_cuda for weight in step.groups.parameters)
 
-    # Alerts
-
-    def _checking(self, record: StepRecord, signals: Sequence[Signal]) -> _Job:
-        return _Job("check a step for findings", partial(self.check, record, signals))
-
-    def check(self, record: StepRecord, signals: Sequence[Signal] = ()) -> None:
-        """Run the rules on a step, tell of their alerts, and request a snapshot to follow them."""
-        if record is self._checked:  # the rules remember what they see, so they must not see it again
-            return
-        self._checked = record
-        alerts: list[Alert] = []
-        with self._errors.guard("check a step for findings"):
-            alerts = self._monitor.update(record)
-        alerts = [alert for alert in alerts if not (kind_of(alert.kind).per_batch and alert.step in self._told_early)]
-        try:
-            self._tell(record, alerts, signals)
-        finally:
-            # `check()` may still ask about a step that a GradScaler has skipped.
-            self.batches.release(record.step - bool(record.scalars.get("skipped")))
-
-    def tell_early(self, record: StepRecord, alerts: list[Alert]) -> None:
-        """Tell of alerts before their step has ended. The rules will not repeat them."""
-        self._told_early.append(record.step)
-        self._tell(record, [alert for alert in alerts if alert not in self.alerts], ())
-
-    def _tell(self, record: StepRecord, alerts: list[Alert], signals: Sequence[Signal]) -> None:
-        self.alerts += alerts
-        for alert in alerts:
-            self._jobs += self._writing(self._record.note, "alert", {"alert": asdict(alert)})
-            self._jobs += self._charting(self._charts.alert, alert)
-            # A snapshot is collective, so no rank may ask for one on evidence that the others lack.
-            if alert.severity != "note" and not (is_rank_local(alert.kind) and has_other_ranks()):
-                self._schedule.is_requested = True
-        if any(alert.severity != "note" and alert.step == record.step for alert in alerts):
-            self.batches.keep(record.step)
-        for signal in signals:
-            signal.delivered(record, alerts)
-        if alerts:
-            completed(self._working())
-        if self._on_alert is not None:  # last, so that a callback which raises to stop the run loses no alert
-            for alert in alerts:
-                with self._errors.guard("call on_alert"):
-                    self._on_alert(alert)
-
     def rewind(self, step: int) -> None:
         """Abandon `step` and later ones: their figures, their alerts, and what the rules saw of them."""
         self.deliver(wait=True)
         self.complete()
         self._latest = None
-        self.alerts[:] = [alert for alert in self.alerts if alert.step < step]
-        self._monitor.rewind(step)
-        self._told_early.clear()
-        self._do(self._writing(self._record.rewind, step))
+        self.alerting.rewind(step)
+        self._jobs.do(writing(self._record.rewind, step))
 
     def forget_steps(self) -> None:
         """Let go of the steps, which may hold pinned memory and the model."""
         self.waiting.clear()
+        self._block = []
         self._paused = self._latest = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"alerts": [asdict(alert) for alert in self.alerts], "monitor": self._monitor.state_dict()}
+        return self.alerting.state_dict() | {"blocks": self._blocks.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._latest = None
-        self._monitor.load_state_dict(state["monitor"])
-        self.alerts[:] = map(decode_alert, state["alerts"])
+        self.alerting.load_state_dict(state)
+        self._blocks.load_state_dict(state.get("blocks", {}))

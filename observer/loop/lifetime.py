@@ -20,7 +20,7 @@ from observer.loop.timeline import Mode, Timeline
 from observer.measure.eager import eager
 from observer.measure.functions import is_number
 from observer.ranks import is_main_rank
-from observer.record import inlet
+from observer.record import inlet, worker
 from observer.trackers.charts import Charts
 from observer.trackers.wandb import WandbTracker
 from observer.trackers.wandb.guest import Guest
@@ -57,7 +57,7 @@ class Lifetime:
         self._record = record
         self._charts = charts
         self._is_finished = False
-        self._process = os.getpid()
+        self.process = os.getpid()
         self._run = None
         OPEN.add(self)
 
@@ -92,7 +92,7 @@ class Lifetime:
 
     def end(self, *, is_asked: bool, exchange: bool = True) -> None:
         """Unless it `is_asked` for, the user's sinks stay open, since only they know who else writes to them."""
-        if not is_asked and (self._is_finished or os.getpid() != self._process):
+        if not is_asked and (self._is_finished or os.getpid() != self.process):
             return
         self._is_finished = True
         self.timeline.owner = None
@@ -126,6 +126,16 @@ def end_dropped() -> None:
     for lifetime in [dropped for dropped in _DROPPED if not dropped.timeline.is_stepping]:
         _DROPPED.remove(lifetime)
         lifetime.end(is_asked=False, exchange=False)
+
+
+def _end_blocks() -> None:
+    """A record is about to be read in this process."""
+    for lifetime in list(OPEN):
+        if os.getpid() == lifetime.process:
+            lifetime.timeline.end_block()
+
+
+worker.BEFORE_SETTLING.append(_end_blocks)
 
 
 @atexit.register  # later than the handler that ends the connections between ranks, so it runs sooner

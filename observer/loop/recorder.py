@@ -11,7 +11,9 @@ from observer.forward.hooks import ForwardHooks
 from observer.forward.module_hooks import HookSet
 from observer.forward.side_pass import Traced
 from observer.loop.delivery import Delivery
+from observer.loop.holdings import Holdings
 from observer.loop.lockstep import Lockstep
+from observer.loop.phases import Signals
 from observer.loop.schedule import Schedule
 from observer.loop.step import Step
 from observer.model.dataset import profile_dataset
@@ -28,6 +30,7 @@ class _Described(NamedTuple):
     groups: Groups
     blocks: tuple[Block, ...]
     sizes: Ints
+    holdings: Holdings
 
 
 def _before_load(signals: Sequence[Signal], errors: ErrorPolicy, *_: object) -> None:
@@ -45,7 +48,7 @@ class Recorder:
         self.lockstep = Lockstep()
         self.has_begun = False  # a step, in this process
         self.last_was_snapshot = False
-        self._signals = signals
+        self._signals = Signals(signals)
         self._errors = observed.errors
         self._hooked_signals = [signal for signal in signals if signal.uses_hooks]
         self._forward_hooks: ForwardHooks | None = None  # for the coming step
@@ -91,8 +94,8 @@ class Recorder:
 
     def begin(self, number: int, wrappers: Sequence[Any], *, is_counted: bool = True) -> Step | None:
         """A new step; None if the ranks have stopped recording."""
-        groups = self.observed.groups("both")
         is_snapshot = self.schedule.is_snapshot(number)
+        groups = self.observed.groups("both", is_routine=not is_snapshot)
         if not is_snapshot:
             self._unhook()
         if is_counted:
@@ -108,12 +111,10 @@ class Recorder:
             self._forward_hooks.catch_up()
         step = None
         with self._errors.guard("record a step"):
-            _, blocks, sizes = self.describe(groups, anew=is_snapshot)
+            described = self.describe(groups, anew=is_snapshot)
             self.observed.warn_if_one_stage()
             hooks = self._forward_hooks
-            step = Step(
-                number, is_snapshot, self.observed, self.unscaler, self._signals, groups, blocks, sizes, hooks, wrappers
-            )
+            step = Step(number, is_snapshot, self.observed, self.unscaler, self._signals, *described, hooks, wrappers)
             self._forward_hooks = None
         self._unhook()
         return step
@@ -127,10 +128,10 @@ class Recorder:
         elif not anew:
             return known
         blocks = self.observed.describe(groups)
-        if known is None or known.blocks != blocks:
-            known = _Described(groups, blocks, self.observed.sizes(groups))
-        self._described = known
-        return known
+        blocks = known.blocks if known is not None and known.blocks == blocks else blocks
+        sizes = known.sizes if known is not None and known.blocks is blocks else self.observed.sizes(groups)
+        self._described = _Described(groups, blocks, sizes, Holdings(groups, sizes))
+        return self._described
 
     def _profile(self) -> None:
         dataset = self.observed.dataset
@@ -148,8 +149,8 @@ class Recorder:
             self._deliver(wait=False)
 
     def _collect_corrections(self) -> None:
-        for signal in self._signals:
-            for step, reading in signal.take_corrections() if signal.is_corrected else ():
+        for signal in self._signals.corrected:
+            for step, reading in signal.take_corrections():
                 cast(Step, step).late_update = reading
 
     def prepare_anew(self) -> None:

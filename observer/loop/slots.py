@@ -11,7 +11,7 @@ from observer.measure.meter import Tensors
 from observer.measure.readings import ABSENT, Reading
 from observer.measure.transfer import Deferred, Transfer
 from observer.model.groups import Groups
-from observer.model.unscaler import Unscaler
+from observer.model.unscaler import Few, Unscaler
 from observer.summary import Summary
 
 AGREEMENT = 0.01  # bfloat16 rounds each scaled value by up to 0.4%
@@ -25,7 +25,7 @@ class Slot:
     has_summaries: bool
 
     @classmethod
-    def read(cls, unscaler: Unscaler, groups: Groups, gradients: Tensors, *, summaries: bool = False) -> Slot:
+    def read(cls, unscaler: Unscaler, groups: Groups, gradients: Tensors | Few, *, summaries: bool = False) -> Slot:
         transfer = Transfer()
         return cls(groups, transfer, unscaler.read(groups, gradients, transfer, summaries=summaries), summaries)
 
@@ -55,6 +55,7 @@ def looks_clipped(before: Reading, now: Reading, *, passes: int, ranks: int, may
     or by a fixed loss scale; or, if it `may_be_reduced`, it adds those of other ranks.
     """
     seen = (before.sizes > 0) & (now.sizes > 0) & (before.norms > 0) & np.isfinite(before.norms)
+    seen &= now.norms != 0  # A loop may set some to zero, to hold their layers still.
     if not seen.any():
         return False
     ratios = now.norms[seen] / before.norms[seen]

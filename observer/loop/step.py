@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import chain
 from typing import Any, TypeVar, cast
 
@@ -17,7 +17,9 @@ from torch.optim import Optimizer
 
 from observer.errors import ErrorPolicy
 from observer.forward.hooks import ForwardHooks
+from observer.loop.holdings import Holdings
 from observer.loop.losses import TurnLoss
+from observer.loop.phases import Signals
 from observer.measure.optimizers import held_by, is_two_pass, weights_of
 from observer.measure.readings import Reading
 from observer.measure.transfer import Deferred, Transfer
@@ -59,10 +61,11 @@ class Step:
     is_snapshot: bool
     observed: Observed
     unscaler: Unscaler
-    signals: Sequence[Signal]
+    signals: Signals
     groups: Groups
     blocks: tuple[Block, ...]
     sizes: Ints
+    holdings: Holdings
     hooks: ForwardHooks | None
     wrappers: Sequence[Any] = ()
     given_number: int | None = None
@@ -84,6 +87,7 @@ class Step:
         self.errors: ErrorPolicy = self.observed.errors
         self.meter = self.observed.meter(self.groups)
         self.optimizers = self.observed.optimizers()
+        self.places = self.observed.places()
         self.is_pipeline = isinstance(self.groups.root.module, Stages)
         self.is_shared = self.meter.shard_group is not None or self.is_pipeline
         self.transfer = self.hooks.transfer if self.hooks else Transfer()
@@ -95,14 +99,13 @@ class Step:
         return name in self.handles
 
     def index_of(self, optimizer: Optimizer) -> int:
-        return self.optimizers.index(optimizer)
+        return self.places[optimizer]
 
     def held_by(self, optimizers: Sequence[Optimizer]) -> NDArray[np.bool_]:
-        if not optimizers:
-            return np.ones(len(self.groups.parameters), np.bool_)
-        return self.groups.among(
-            chain.from_iterable(weights_of(optimizer, held_by(optimizer)) for optimizer in optimizers)
-        )
+        return self.holdings.mask(optimizers)
+
+    def by_size(self, optimizer: Optimizer) -> Ints:
+        return self.holdings.by_size(optimizer)
 
     def gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor | None]:
         held = held_by(optimizer)
@@ -116,37 +119,41 @@ class Step:
     def is_two_pass(self) -> bool:
         return any(map(is_two_pass, self.wrappers))
 
-    @cached_property
+    @property
     def signal_names(self) -> set[str]:
-        return {metric.signal for signal in self.signals for metric in signal.metrics}
+        return self.signals.names
 
     # Its phases
 
-    def _launch(self, phase: Callable[[Signal], Handles], signals: Sequence[Signal] | None = None) -> None:
-        for signal in self.signals if signals is None else signals:
+    def _launch(self, phase: str, *arguments: Any) -> None:
+        for signal in self.signals.with_phase(phase):
             try:
-                for name, handle in phase(signal).items():
-                    self.handles[name].append((signal, handle))
+                if handles := getattr(signal, phase)(self, *arguments):
+                    self._keep(signal, handles)
             except Exception as error:
                 self.errors.failed(f"measure {signal.subject}", error)
 
+    def _keep(self, signal: Signal, handles: Handles) -> None:
+        for name, handle in handles.items():
+            self.handles[name].append((signal, handle))
+
     def begin(self) -> None:
-        self._launch(lambda signal: signal.step_began(self))
+        self._launch("step_began")
 
     def take_turn(self, turn: Turn, transfers: list[Transfer]) -> None:
         """A turn replaces an earlier one of the same optimizer, whose `transfers` are then never sent."""
         self.turns[turn.optimizer] = turn
         self._transfers[turn.optimizer] = transfers
         self.state = State.READ
-        self._launch(lambda signal: signal.gradients_ready(self, turn))
+        self._launch("gradients_ready", turn)
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
-        self._launch(lambda signal: signal.before_optimizer(self, optimizer))
+        self._launch("before_optimizer", optimizer)
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         self.stepped.add(optimizer)
         self.state = State.APPLIED
-        self._launch(lambda signal: signal.after_optimizer(self, optimizer))
+        self._launch("after_optimizer", optimizer)
 
     def has_turn(self, optimizer: Optimizer | None) -> bool:
         return None in self.turns or optimizer in self.turns
@@ -157,24 +164,26 @@ class Step:
     @property
     def is_complete(self) -> bool:
         """Whether every optimizer has had its step."""
-        return len(self.stepped | self.passed_over) >= len(self.optimizers)
+        return len(self.stepped) + len(self.passed_over - self.stepped) >= len(self.optimizers)
 
-    def collect(self, signals: Sequence[Signal]) -> None:
-        """Let some signals launch their last work, on the turns as they now are."""
+    def collect(self) -> None:
+        """Let the signals launch their last work, on the turns as they now are."""
         for transfer in chain.from_iterable(self._transfers.values()):
             self.transfer.adopt(transfer)
-        self._launch(lambda signal: signal.step_ended(self), signals)
+        self._launch("step_ended")
 
     def end(self, *, is_final: bool) -> None:
         """Launch the last work and the transfer. If it `is_final`, an optimizer that has not stepped never will."""
         is_given_up = is_final or self.is_refused or bool(self.passed_over)
         self._is_skipped = is_given_up and bool(self.optimizers) and not self.stepped
-        self.awaits_update |= any(signal.awaits_weights(self) for signal in self.signals if signal.is_corrected)
-        self.collect(self.signals)
+        self.awaits_update |= any(signal.awaits_weights(self) for signal in self.signals.corrected)
+        self.collect()
         if hooks := self.hooks:
             hooks.remove()
             hooks.warn_if_unused()
-            self._launch(lambda signal: hooks.collectors.get(signal, dict)())
+            for signal in self.signals.with_phase("before_forward"):
+                with self.errors.guard(f"measure {signal.subject}"):
+                    self._keep(signal, hooks.collectors.get(signal, dict)())
         self.transfer.start()
         self.losses = {}  # They hold the graph.
         self.state = State.ENDED
@@ -202,6 +211,15 @@ class Step:
             except Exception as error:
                 self.errors.failed(f"measure {signal.subject}", error)
             yield
+        return results
+
+    def settled(self, results: Results) -> Results:
+        """The results, with what the signals work out from them at once."""
+        for signal in self.signals.with_phase("settle"):
+            try:
+                results = {**results, **signal.settle(self, results)}
+            except Exception as error:
+                self.errors.failed(f"measure {signal.subject}", error)
         return results
 
     def regroup(self, results: Results, groups: Groups) -> StepRecord:

@@ -7,6 +7,7 @@ pass left, unscaled. Its loss is the sum of its passes' unscaled losses. docs/ar
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -34,10 +35,19 @@ T = TypeVar("T")
 # Whether `step()` comes after clipping is looked at in snapshots and in the first steps, until it seems likely.
 FIRST_STEPS = 3
 FIRST_PASSES = 64
+IDLE_PASSES = 30
 
 LATE = (
     "observer.step() came after optimizer.step(), so it saw gradients that may be clipped and weights that have "
     "moved. Call it between backward() and clipping."
+)
+TOO_LATE = (
+    "observer.step() came after optimizer.step(), when watch() had recorded the step, so its `step` and `batch` are "
+    "left out. Call it between backward() and clipping."
+)
+NO_STEPS = (
+    "observer has recorded nothing: watch() has seen the gradients made anew {} times, and no step of a torch "
+    "optimizer. Call optimizer.step(), or if the loop updates the weights by hand, observer.step() after backward()."
 )
 
 
@@ -46,6 +56,11 @@ class Driver(Protocol):
 
     def attach(self, timeline: Timeline) -> Callable[[], None]:
         """Returns the function that undoes it."""
+
+
+class Owner(Protocol):
+    def _before_step(self) -> None:
+        """A step is about to begin, and the user has made no call."""
 
 
 class Mode(Enum):
@@ -106,7 +121,7 @@ class Timeline:
         self.observed = recorder.observed
         self.errors = recorder.observed.errors
         self.mode = Mode.IDLE
-        self.owner: object = None  # a watching Observer, which then lives for as long as its hooks do
+        self.owner: Owner | None = None  # a watching Observer, which then lives for as long as its hooks do
         self.is_busy = False
         self.count = CallCount()
         self.optimizer_steps = 0
@@ -177,6 +192,8 @@ class Timeline:
         reached = self.collector.finish(started, loss, self.count)
         if counted is not None and counted != self.count.step:
             self._close_calls(counted)
+        if self.collector.restarts == IDLE_PASSES and self.mode is Mode.WATCHED and not self.recorder.has_begun:
+            self.errors.warn("no steps", NO_STEPS.format(IDLE_PASSES))
         is_last = self.is_last if is_last is None else is_last
         if not reached or is_last is False or self.observed.is_accumulating():
             return None
@@ -209,6 +226,9 @@ class Timeline:
             self.mode = Mode.CALLED
         if self.collector.is_shut:  # a closure is evaluated again, as by LBFGS
             return
+        if self._is_after_step():
+            self._add_to_last_step(note)
+            return
         with self.collector.toggling.undone():
             is_ahead = not self._is_claimed
             step = self._claim(note.number) if is_ahead else self._step_for(optimizer, note.number)
@@ -228,6 +248,20 @@ class Timeline:
             if self.step is step and (None in step.turns or len(step.turns) >= len(step.optimizers)):
                 self._prepare_next(step)
 
+    def _is_after_step(self) -> bool:
+        """Whether `watch()` has recorded a step, and no gradient has come since."""
+        if not (self.mode is Mode.WATCHED and self.step is None and self.recorder.has_begun):
+            return False
+        return bool(self.observed.optimizers()) and not (
+            self.collector.passes.fresh_owners() or self._has_new_gradients()
+        )
+
+    def _add_to_last_step(self, note: Note) -> None:
+        if note.number is not None or note.batch is not None:
+            self.errors.warn("late", TOO_LATE)
+        if note.metrics and (number := self.recorder.schedule.last_step) is not None:
+            self.recorder.delivery.send_metrics(number, note.metrics)
+
     def _read(self, step: Step, optimizer: Optimizer | None, note: Note) -> None:
         passes = self.collector.passes
         parts = passes.parts_of(optimizer)
@@ -236,10 +270,13 @@ class Timeline:
         if is_late:
             self.errors.warn("late", LATE)
             parts = self.collector.used_parts
-        if is_late or note.after_clipping:
+        pending = passes.of(optimizer)
+        if note.after_clipping and pending is not None and pending.slot is not None:
+            turns.take_from_pass(step, optimizer, pending.slot)
+        elif is_late or note.after_clipping:
             turns.take_labelled(step, optimizer)
         else:
-            self._whole.take(step, optimizer, passes.of(optimizer))
+            self._whole.take(step, optimizer, pending)
         step.losses[optimizer] = TurnLoss(parts, note.loss)
         passes.note_read(optimizer)
         if not step.optimizers:
@@ -328,8 +365,9 @@ class Timeline:
     def before_optimizer(self, optimizer: Optimizer, closure_loss: Any = None) -> None:
         """An optimizer is about to use its gradients."""
         self._stepping = self.optimizer_steps + 1
+        self.recorder.unscaler.stepping = optimizer
         self.collector.toggling.take_turn(optimizer)
-        if optimizer not in self.observed.optimizers():  # It is only counted.
+        if optimizer not in self.observed.places():  # It is only counted.
             return
         if id(optimizer) not in self._inspected and (self.is_recording or is_in_backward()):
             self._find_masters(optimizer)
@@ -369,7 +407,7 @@ class Timeline:
         step = self.step
         if step is not None and step.state is State.DISCARDED:
             step.passed_over.add(optimizer)
-        elif step is not None and optimizer in step.optimizers:
+        elif step is not None and optimizer in step.places:
             step.after_optimizer(optimizer)
         if optimizer not in self._wrapped:
             self._had_step(optimizer, is_skipped=False)
@@ -377,7 +415,7 @@ class Timeline:
     @_event
     def optimizer_skipped(self, optimizer: Optimizer) -> None:
         """A scaler has found an overflow, and has left out this optimizer's step."""
-        if optimizer in self.observed.optimizers():
+        if optimizer in self.observed.places():
             if self.is_watching:
                 self._take_from_passes(optimizer, None)
             if self.step is not None:
@@ -449,6 +487,8 @@ class Timeline:
     # Beginning and ending
 
     def _begin(self, given: int | None) -> Step | None:
+        if self.owner is not None:
+            self.owner._before_step()
         self.recorder.merge_stages()
         schedule = self.recorder.schedule
         if self.mode is Mode.FRAMED:
@@ -523,12 +563,19 @@ class Timeline:
         self.recorder.delivery.deliver(wait=True)
         action()
 
+    @eager
+    def end_block(self) -> None:
+        """Hand on the steps that have arrived, if this is the thread that trains and we are not at work."""
+        if not self.is_busy and self.collector.thread in (None, threading.get_ident()):
+            self.recorder.delivery.end_block()
+
     def catch_up(self) -> None:
         """Deliver the steps that have ended, for a checkpoint. One rank alone may ask, so no shards are merged."""
         delivery = self.recorder.delivery
         # A signal's handler, or `on_alert`, can ask in the midst of our work.
         if not (self.is_busy or delivery.is_busy or any(step.is_shared for step in delivery.waiting)):
             self.within_step(lambda: None if self.recorder.lockstep.group else self.recorder.pause())
+        self.end_block()
         delivery.flush()
 
     def finish_steps(self) -> None:
@@ -548,6 +595,8 @@ class Timeline:
             # During an exception the other ranks may not be coming, so their steps are given up.
             if (exchange and sys.exc_info()[1] is None) or not any(step.is_shared for step in steps):
                 self.finish_steps()
+            else:
+                delivery.end_block()
         finally:
             self.give_up_step()
             self.collector.passes.use(None)

@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 from observer.loop.passes import Pending
 from observer.loop.slots import Slot, looks_clipped
 from observer.loop.step import Step
+from observer.measure.meter import Tensors
 from observer.measure.optimizers import MASTERS
 from observer.measure.readings import Reading
 from observer.measure.transfer import Deferred, is_distributed, once
+from observer.model.unscaler import Few
 from observer.ranks import has_other_ranks
 from observer.signals.view import Turn
 
@@ -39,22 +41,30 @@ def _restricted(reading: Deferred[Reading], wanted: NDArray[np.bool_]) -> Readin
     return reading().restricted(wanted.tolist())
 
 
+def _of_pass(step: Step, optimizer: Optimizer | None, slot: Slot) -> Deferred[Reading]:
+    reading = slot.for_groups(step.groups, summaries=step.is_snapshot)
+    wanted = _wanted(step, optimizer)
+    return reading if wanted is None else partial(_restricted, reading, wanted)
+
+
 def take_from_pass(step: Step, optimizer: Optimizer | None, slot: Slot) -> None:
     """Give a step the gradients that a backward pass left."""
-    reading = slot.for_groups(step.groups, summaries=step.is_snapshot)
-    if (wanted := _wanted(step, optimizer)) is not None:
-        reading = partial(_restricted, reading, wanted)
-    step.take_turn(Turn(optimizer, reading, is_from_pass=True), [slot.transfer])
+    step.take_turn(Turn(optimizer, _of_pass(step, optimizer, slot), is_from_pass=True), [slot.transfer])
 
 
 def _read(step: Step, optimizer: Optimizer | None, *, is_late: bool) -> Slot:
-    gradients = step.groups.gradients()
+    wanted = _wanted(step, optimizer)
+    places = None if wanted is None else np.flatnonzero(wanted).tolist()
     stepping = [optimizer] if optimizer else step.optimizers
     has_masters = len(stepping) == 1 and stepping[0] in MASTERS and step.unscaler.current() is None
-    if is_late and has_masters and all(gradient is None for gradient in gradients):  # they were moved to the masters
-        gradients = step.gradients_of(stepping[0])
-    if (wanted := _wanted(step, optimizer)) is not None:
-        gradients = [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
+    gradients: Tensors | Few
+    if is_late and has_masters and all(gradient is None for gradient in step.groups.gradients()):
+        moved = step.gradients_of(stepping[0])  # to the masters
+        gradients = moved if places is None else {place: moved[place] for place in places}
+    elif places is None:
+        gradients = step.groups.gradients()
+    else:
+        gradients = {place: step.groups.parameters[place].grad for place in places}
     return Slot.read(step.unscaler, step.groups, gradients, summaries=step.is_snapshot)
 
 
@@ -84,14 +94,21 @@ class WholeGradients:
                 is_shrunk = partial(self._is_shrunk, earlier.for_groups(step.groups, summaries=False), slot.reading)
                 is_shrunk = partial(is_shrunk, passes=len(pending.parts), may_be_reduced=_may_be_reduced(step))
         warn = step.errors.warn
+        of_pass = None if pending is None or pending.slot is None else _of_pass(step, optimizer, pending.slot)
 
+        @once
         def may_be_clipped() -> bool:
             if not self._have_been_clipped and is_shrunk():
                 self._have_been_clipped = True
-                warn("clipped", CLIPPED)
+                if of_pass is None:
+                    warn("clipped", CLIPPED)
             return self._have_been_clipped
 
-        step.take_turn(Turn(optimizer, slot.reading, looks_clipped=once(may_be_clipped)), transfers)
+        if of_pass is None:
+            turn = Turn(optimizer, slot.reading, looks_clipped=may_be_clipped)
+        else:  # `watch()` has the gradients from before the clipping.
+            turn = Turn(optimizer, once(lambda: of_pass() if may_be_clipped() else slot.reading()))
+        step.take_turn(turn, transfers)
 
     @staticmethod
     def _is_shrunk(before: Deferred[Reading], now: Deferred[Reading], *, passes: int, may_be_reduced: bool) -> bool:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from observer.errors import SetupError
 from observer.health import Monitor, kind_of
+from observer.loop.phases import Signals
 from observer.loop.stages import WholeStep
 from observer.loop.step import Step, completed
 from observer.loop.timeline import Timeline
@@ -35,13 +36,13 @@ NO_OPTIMIZER = (
 
 def _early_record(step: Step) -> StepRecord | None:
     """The figures that are known before the optimizer's step. It waits for them."""
-    signals = [signal for signal in step.signals if signal.is_checked]
+    signals = Signals(signal for signal in step.signals if signal.is_checked)
     early = copy.copy(step)
     early.signals = signals
     # The weights may have been read by the pass that copies them for the update.
     kept = {name: list(pairs) for name, pairs in step.handles.items() if name == "weight" or pairs[0][0] in signals}
     early.handles = defaultdict(list, kept)
-    early.collect(signals)
+    early.collect()
     early = WholeStep(early) if step.is_pipeline else early
     results = completed(early.results())
     return None if results is None else completed(early.record(results, early.groups, signals))
@@ -82,7 +83,7 @@ class Verdicts:
             self._latest, step.is_refused = (weakref.ref(step), len(step.turns), alerts), bool(alerts)
             if alerts:  # a run that has gone bad for good must not fill the record with alerts
                 is_news = self._bad_in_a_row <= self._monitor.thresholds.patience
-                recorder.delivery.tell_early(StepRecord(step.number), alerts if is_news else [])
+                recorder.delivery.alerting.tell_early(step.number, alerts if is_news else [])
         return list(self._latest[2])
 
     def _judge(self, step: Step) -> list[Alert]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,11 +14,19 @@ from observer.summary import Ints
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALIGNMENT = 16  # bytes of a GPU's widest load
+BEYOND_OFFSETS = 1 << 42  # bytes, which is more than any one storage has
 RUN = 4  # neighbouring values of a sample, which cost no more to fetch than one
 
 _KINDS = {dtype: kind for kind, dtype in enumerate(DTYPES)}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPE, _IS_NESTED = attrgetter("dtype"), attrgetter("is_nested")
+# If these are as they were, a kernel reads the same memory in the same way.
+_REPEATED: tuple[Callable[[Any], Any], ...] = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.numel,
+    _DTYPE,
+    torch.Tensor.is_contiguous,
+)
 
 
 class Layout(NamedTuple):
@@ -80,20 +88,42 @@ def batch_of(tensors: Sequence[torch.Tensor]) -> Batch | None:
         return None
     if any(map(_IS_NESTED, tensors)) or any(map(torch.Tensor.is_neg, tensors)):
         return None
-    sizes, offsets = tuple(map(torch.Tensor.numel, tensors)), list(map(torch.Tensor.storage_offset, tensors))
+    sizes = tuple(map(torch.Tensor.numel, tensors))
     if not all(sizes) or len(set(map(torch.Tensor.get_device, tensors))) > 1:
         return None
+    array = np.array(addresses, np.int64)
     # Without memory behind it, meta or released, a tensor's address is just its offset.
-    if min(addresses) <= 4 * max(offsets) and any(at <= 4 * by for at, by in zip(addresses, offsets, strict=True)):
+    if array.min() < BEYOND_OFFSETS and (array <= 4 * np.array(list(map(torch.Tensor.storage_offset, tensors)))).any():
         return None
     strides: tuple[tuple[int, ...] | None, ...] = (None,) * len(tensors)
     if not all(map(torch.Tensor.is_contiguous, tensors)):
         if not all(tensor.is_contiguous() or _is_dense(tensor) for tensor in tensors):
             return None
         strides = tuple(None if tensor.is_contiguous() else tensor.stride() for tensor in tensors)
-    array = np.array(addresses, np.int64)
     misalignments = (array % ALIGNMENT).astype(np.uint8).tobytes()
     return Batch(tensors, Layout(tensors[0].device, kinds, sizes, strides, misalignments), array)
+
+
+class Repeats:
+    """Makes batches of the same parameters again and again. While they stay where they are, far fewer checks do."""
+
+    def __init__(self) -> None:
+        self._facts: list[list[Any]] = []
+        self._latest: tuple[Layout, Ints] | None = None
+
+    def batch_of(self, tensors: Sequence[torch.Tensor]) -> Batch | None:
+        try:
+            facts = [list(map(fact, tensors)) for fact in _REPEATED]
+        except (RuntimeError, ValueError):  # as in `batch_of`
+            return None
+        if self._latest is not None and facts == self._facts:
+            return Batch(tensors, *self._latest)
+        self._latest = None
+        batch = batch_of(tensors)
+        if batch is not None and not any(batch.layout.strides):
+            self._facts = facts
+            self._latest = batch.layout, batch.addresses
+        return batch
 
 
 def as_batch(tensors: Sequence[torch.Tensor]) -> Batch:

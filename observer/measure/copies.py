@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from observer.measure.batch import RUN, STORE_NOTHING, STORE_VALUES, Batch, Picks, batch_of
+from observer.measure.batch import RUN, STORE_NOTHING, STORE_VALUES, Batch, Picks, Repeats, batch_of
 from observer.measure.meter import Local, Measured, Meter, as_reading
 from observer.measure.readings import ABSENT, Reading
 from observer.measure.transfer import Deferred, Transfer
@@ -104,6 +104,7 @@ class Copies:
         self._empty: list[int] = np.flatnonzero(self._whole_sizes == 0).tolist()
         batch = batch_of([shards[index] for index in self._filled])
         self._layout = batch and batch.layout
+        self._repeats = Repeats()
         rows = [_row(self._pickers[index], copy) for index, copy in zip(self._filled, copies, strict=True)]
         owners = [pick.positions for pick in self._pickers.values() if pick.positions is not None]
         counts, strides, lists, addresses = np.array(rows, np.int64).reshape(-1, 4).T.copy()
@@ -115,13 +116,16 @@ class Copies:
             return None
         if any(shards[index] is None or shards[index].numel() for index in self._empty):
             return None
-        if not (batch := batch_of(list(map(shards.__getitem__, self._filled)))):
+        is_whole = len(self._filled) == len(shards)
+        if not (batch := self._repeats.batch_of(shards if is_whole else list(map(shards.__getitem__, self._filled)))):
             return None
         now, was = batch.layout, self._layout
         return batch if (now.sizes, now.strides, now.device) == (was.sizes, was.strides, was.device) else None
 
     def _measured(self, norms: Deferred[Floats], places: list[int], sizes: Ints, transfer: Transfer) -> Norms:
         def finish() -> Measured[Floats]:
+            if len(places) == len(sizes):
+                return Measured(norms(), sizes)
             values = np.zeros(len(sizes))
             values[places] = norms()
             return Measured(values, sizes)

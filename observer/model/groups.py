@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -28,13 +28,6 @@ class Group:
     node: Node  # its module; for a parameter that stands alone, the module that holds it
     attribute: str | None = None  # the name of a parameter that stands alone
     spans: tuple[str, ...] = ()  # for a coarse group, the blocks in it
-
-
-@lru_cache(maxsize=16)
-def _among(ids: tuple[int, ...], others: tuple[int, ...]) -> NDArray[np.bool_]:
-    mask = np.isin(ids, others)
-    mask.flags.writeable = False
-    return mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +63,18 @@ class Groups:
         return list(map(attrgetter("grad"), self.parameters))
 
     def among(self, parameters: Iterable[nn.Parameter]) -> NDArray[np.bool_]:
-        """Which of our parameters are among some others, as an array that cannot be changed."""
-        return _among(self._ids, tuple(map(id, parameters)))
+        """Which of our parameters are among some others."""
+        mask = np.zeros(len(self.parameters), np.bool_)
+        mask[self.places_of(parameters)] = True
+        return mask
+
+    def places_of(self, parameters: Iterable[nn.Parameter]) -> list[int]:
+        """The places of those among some parameters that are ours."""
+        return [place for place in map(self._places.get, map(id, parameters)) if place is not None]
 
     @cached_property
-    def _ids(self) -> tuple[int, ...]:
-        return tuple(map(id, self.parameters))
+    def _places(self) -> dict[int, int]:
+        return {id(parameter): place for place, parameter in enumerate(self.parameters)}
 
     def module(self, group: Group) -> nn.Module:
         """A module that holds the group's parameters and no others."""
@@ -148,13 +147,27 @@ class Grouper:
         self._made: dict[object, Groups] = {}
 
     def groups(
-        self, model: nn.Module, strategy: str, classes: Classes, targets: Targets, include_frozen: bool
+        self,
+        model: nn.Module,
+        strategy: str,
+        classes: Classes,
+        targets: Targets,
+        include_frozen: bool,
+        sign: object = None,
     ) -> Groups:
+        """With a `sign`, the tree need only seem current."""
         if strategy not in STRATEGIES:
             raise SetupError(f"Unknown strategy {strategy!r}. Use one of: {', '.join(STRATEGIES)}.")
-        if self._tree is None or self._tree.model is not model or not self._tree.is_current():
-            self._tree, self._made = Tree(model, self._stand_ins()), {}
-        root, patterns = self._tree.root, as_targets(targets)
+        tree = self._tree
+        if (
+            tree is None
+            or tree.model is not model
+            or not (tree.is_current() if sign is None else tree.seems_current(sign))
+        ):
+            tree = Tree(model, self._stand_ins())
+            self._made = {}
+            self._tree = tree
+        root, patterns = tree.root, as_targets(targets)
         kinds = () if patterns else as_classes(classes)
         key = (patterns or strategy, kinds, include_frozen)
         if key not in self._made:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -48,6 +49,19 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+class _Optimizers(NamedTuple):
+    """The optimizers that are recorded, and what they were worked out from."""
+
+    sources: tuple[Any, ...]
+    sizes: tuple[int, ...]
+    are_given: bool
+    given: list[Any]
+    inners: list[Optimizer]  # one for each of `given`
+    distinct: list[Optimizer]
+    places: dict[Optimizer, int]
+    wrappers: list[Any]  # those of `given` that wrap another
+
+
 @dataclass(eq=False)
 class Observed:
     """The user's objects, as they are now. An Observer's attributes of these names are kept here."""
@@ -73,7 +87,7 @@ class Observed:
     _described: tuple[object, tuple[Block, ...]] | None = None  # and all that it depends on
     exchange: Exchange = field(default_factory=Exchange)  # with the other stages of a pipeline
     _has_looked_for_stage: bool = False
-    _bare: list[Optimizer] = field(default_factory=list)  # those that were last found to wrap nothing
+    _known: _Optimizers | None = None
 
     def __post_init__(self) -> None:
         self.model = as_model(self.model)
@@ -111,7 +125,8 @@ class Observed:
             self._engine, self._grouper = (self.model, engine), Grouper(engine.stand_ins if engine else dict)
         return self._engine[1]
 
-    def groups(self, strategy: str, no_split_classes: Classes = None) -> Groups:
+    def groups(self, strategy: str, no_split_classes: Classes = None, *, is_routine: bool = False) -> Groups:
+        """A question that `is_routine` comes in every step, so most such get only a glance at the model."""
         if not isinstance(self.model, nn.Module):
             actual = "has no model" if self.model is None else f"was given a {type(self.model).__name__} as its model"
             raise SetupError(
@@ -119,7 +134,8 @@ class Observed:
             )
         self.engine()
         classes = self.no_split_classes if no_split_classes is None else no_split_classes
-        groups = self._grouper.groups(self.model, strategy, classes, self.target_modules, self.include_frozen)
+        sign = self._sign() if is_routine else None
+        groups = self._grouper.groups(self.model, strategy, classes, self.target_modules, self.include_frozen, sign)
         if strategy == "both" and no_split_classes is None:
             self.latest_groups = groups
         for target in groups.hidden_targets:
@@ -129,6 +145,14 @@ class Observed:
                 "matches, and only the outermost are observed. Remove one of the two, or use a second Observer.",
             )
         return groups
+
+    def _sign(self) -> object:
+        """What changes when an optimizer is given further parameters; None where all ranks must look alike."""
+        latest = self.latest_groups
+        if latest is None or isinstance(self.model, Stages) or self.meter(latest).shard_group is not None:
+            return None
+        optimizers = self.followed()
+        return optimizers, [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
 
     def parameters(self) -> list[nn.Parameter]:
         """The observed parameters, without a new look at the model."""
@@ -164,11 +188,23 @@ class Observed:
             self.errors.warn("one stage", ONE_STAGE)
 
     def has_given_optimizers(self) -> bool:
-        return bool(self._named())
+        return self._optimizers().are_given
 
-    def _given(self) -> list[Any]:
-        """The optimizers that are recorded."""
-        return self._named() or (self.found if self.is_searching else [])
+    def _optimizers(self) -> _Optimizers:
+        """A step asks for them a dozen times, and again for each optimizer that steps inside backward."""
+        sources = self.model, self.optimizer, self.scheduler, self.found
+        sizes = self.is_searching, len(self.found), len(self.optimizer) if type(self.optimizer) in (list, dict) else 0
+        known = self._known
+        if known is None or known.sizes != sizes or not all(map(is_, known.sources, sources)):
+            named = self._named()
+            given = named or (list(self.found) if self.is_searching else [])
+            inners = self._unwrapped(given)
+            places = {optimizer: place for place, optimizer in enumerate(dict.fromkeys(inners))}
+            wrappers = [wrapper for wrapper, inner in zip(given, inners, strict=True) if wrapper is not inner]
+            known = self._known = _Optimizers(
+                sources, sizes, bool(named), given, inners, list(places), places, wrappers
+            )
+        return known
 
     def _named(self) -> list[Any]:
         """The optimizers as they were given; if none was, the schedulers'; under DeepSpeed, the engine."""
@@ -181,18 +217,16 @@ class Observed:
         ]
 
     def _unwrapped(self, given: list[Any]) -> list[Optimizer]:
-        # A step asks this ten times, and again for each optimizer that steps in backward.
-        if given == self._bare or self.engine() is not None:
+        if self.engine() is not None:
             return given
         if any(is_a(layer, DEEPSPEED_OPTIMIZER) for layer in (*given, *attributes(given, "optimizer"))):
             refuse(NOT_THE_ENGINE)
-        inners = list(map(innermost, given))
-        self._bare = [inner for wrapper, inner in zip(given, inners, strict=True) if wrapper is inner]
-        return inners
+        return list(map(innermost, given))
 
     def wrappers(self) -> list[tuple[Any, Optimizer]]:
         """Each optimizer as given and unwrapped."""
-        return list(zip(given := self._given(), self._unwrapped(given), strict=True))
+        known = self._optimizers()
+        return list(zip(known.given, known.inners, strict=True))
 
     def followed_pairs(self) -> list[tuple[Any, Optimizer]]:
         """As `wrappers`, with the optimizers that are only counted."""
@@ -205,10 +239,16 @@ class Observed:
         """Whether Accelerate or DeepSpeed will let this micro-batch's `step()` pass without a step."""
         if (engine := self.engine()) is not None:
             return engine.is_accumulating
-        return not all(getattr(state, "sync_gradients", True) for state in attributes(self._given(), "gradient_state"))
+        states = attributes(self._optimizers().wrappers, "gradient_state")
+        return not all(getattr(state, "sync_gradients", True) for state in states)
 
     def optimizers(self) -> list[Optimizer]:
-        return list(dict.fromkeys(self._unwrapped(self._given())))
+        """Those that are recorded, each once. The list is not to be changed."""
+        return self._optimizers().distinct
+
+    def places(self) -> Mapping[Optimizer, int]:
+        """The place of each among `optimizers`."""
+        return self._optimizers().places
 
     def note_scaler(self, scaler: Any, *, is_seen_in_graph: bool = True) -> None:
         """Say which GradScaler has scaled the latest pass, if any. One that compiled code calls shows in no graph."""
@@ -218,7 +258,7 @@ class Observed:
 
     def active_scaler(self) -> Any:
         """The GradScaler that scaled the latest pass, that was given, or that Accelerate's optimizer holds; or None."""
-        for scaler in (self._found_scaler, self.scaler, *attributes(self._given(), "scaler")):
+        for scaler in (self._found_scaler, self.scaler, *attributes(self._optimizers().wrappers, "scaler")):
             if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
                 return scaler
         return None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter, is_, itemgetter, methodcaller
 
 import torch
@@ -30,7 +31,13 @@ _WRAPPERS = {
 _TRACED = ("torch.export.unflatten", "InterpreterModule")  # as in the stages that a pipeline's tracer makes
 FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
 _TABLES, _IS_TRAINABLE = itemgetter("_modules", "_parameters"), attrgetter("requires_grad")
+_GRADIENT = attrgetter("grad")
 _KEYS, _VALUES = methodcaller("keys"), methodcaller("values")  # a scripted module's tables are no dicts
+
+# A loop gets a whole look at the tree in its first calls, and later after so many glances or seconds.
+FIRST_LOOKS = 256
+MOST_GLANCES = 32
+LOOK_SECONDS = 0.25
 
 
 def is_a(value: object, where: tuple[str, str]) -> bool:
@@ -124,9 +131,11 @@ class Tree:
         self.root = _build(model, "", False, frozenset(), shards_of_gathered(modules) | (stand_ins or {}))
         self._attributes, self._parameters = list(map(vars, modules)), list(model.parameters())
         self._names, self._members, self._trainable = self._take_fingerprint()
+        self._questions = 0
+        self._looked_at = 0.0
+        self._signs: object = None
 
     def _take_fingerprint(self) -> tuple[list[str], list[object], list[bool]]:
-        """This runs in every step, so it has no Python loop."""
         tables = list(filter(None, chain.from_iterable(map(_TABLES, self._attributes))))
         members = list(chain.from_iterable(map(_VALUES, tables)))
         return list(chain.from_iterable(map(_KEYS, tables))), members, list(map(_IS_TRAINABLE, self._parameters))
@@ -135,3 +144,17 @@ class Tree:
         """Whether no module or parameter was added, removed, replaced, frozen or unfrozen since."""
         names, members, trainable = self._take_fingerprint()
         return names == self._names and trainable == self._trainable and all(map(is_, members, self._members))
+
+    def seems_current(self, sign: object) -> bool:
+        """As `is_current`, for a loop. Between whole looks, a change must show in `sign`, or in which parameters are
+        trainable and which have a gradient. Only a new module that no optimizer steps shows in neither."""
+        has_no_gradient = list(map(is_, map(_GRADIENT, self._parameters), repeat(None)))
+        signs = sign, list(map(_IS_TRAINABLE, self._parameters)), has_no_gradient
+        now = time.monotonic()
+        self._questions += 1
+        is_due = self._questions <= FIRST_LOOKS or self._questions % MOST_GLANCES == 0
+        if signs == self._signs and not is_due and now < self._looked_at + LOOK_SECONDS:
+            return True
+        self._signs = signs
+        self._looked_at = now
+        return self.is_current()

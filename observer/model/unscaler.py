@@ -13,13 +13,23 @@ from torch import nn
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from observer.measure.meter import Tensors
-from observer.measure.optimizers import attributes, held_by, weights_of
-from observer.measure.readings import Reading
+from observer.measure.meter import Meter, Tensors
+from observer.measure.optimizers import held_by, weights_of
+from observer.measure.readings import ABSENT, Reading
 from observer.measure.transfer import Deferred, Transfer, once
 from observer.model.groups import Groups
 from observer.model.observed import Observed
 from observer.summary import Floats
+
+Few = dict[int, torch.Tensor | None]
+"""Some of the gradients, by their places among the parameters. The others are absent, and cost no time."""
+
+
+def _spread(few: Deferred[Reading], places: list[int], count: int) -> Reading:
+    whole = Reading(np.zeros(count), np.full(count, ABSENT, np.int64))
+    whole.norms[places] = few().norms
+    whole.sizes[places] = few().sizes
+    return whole
 
 
 def mark_gradients(optimizer: Optimizer) -> Callable[[], bool]:
@@ -39,6 +49,7 @@ class Unscaler:
     """Knows which gradients a GradScaler has unscaled. The scaler has no public way to tell."""
 
     def __init__(self, observed: Observed) -> None:
+        self.stepping: Optimizer | None = None  # the latest whose step has begun
         self._observed = observed
         self._used: dict[int, Callable[[], bool]] = {}
 
@@ -55,8 +66,8 @@ class Unscaler:
         if (scaler := self._observed.active_scaler()) is not None:
             return scaler._scale  # type: ignore[no-any-return]
         # While a scaler steps a fused optimizer, it leaves the scale there.
-        scales = attributes(self._observed.followed(), "grad_scale")
-        return next((scale for scale in scales if isinstance(scale, torch.Tensor)), None)
+        scale = getattr(self._observed.engine() or self.stepping, "grad_scale", None)
+        return scale if isinstance(scale, torch.Tensor) else None
 
     def divisors(self, parameters: Sequence[nn.Parameter], transfer: Transfer) -> Deferred[Floats]:
         """What each parameter's gradient must be divided by."""
@@ -78,10 +89,17 @@ class Unscaler:
         return lambda: np.where(scaled, value() or np.nan, 1.0)
 
     def read(
-        self, groups: Groups, gradients: Tensors, transfer: Transfer, *, summaries: bool = False, p: float = 2.0
+        self, groups: Groups, gradients: Tensors | Few, transfer: Transfer, *, summaries: bool = False, p: float = 2.0
     ) -> Deferred[Reading]:
         """As `Meter.read`, of the true gradients."""
-        reading = self._observed.meter(groups).read(gradients, transfer, summaries=summaries, p=p)
+        meter = self._observed.meter(groups)
+        count = len(groups.parameters)
+        if isinstance(gradients, dict) and type(meter) is Meter and not summaries:
+            few = meter.read(list(gradients.values()), transfer, p=p)
+            reading = once(partial(_spread, few, list(gradients), count))
+        else:
+            whole = list(map(gradients.get, range(count))) if isinstance(gradients, dict) else gradients
+            reading = meter.read(whole, transfer, summaries=summaries, p=p)
         if self.current() is None:
             return reading
         divisors = self.divisors(groups.parameters, transfer)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -106,6 +106,10 @@ class Inlet:
     def add_step(self, record: StepRecord) -> None:
         """Add figures of the recorder's. They replace those of the same step, signal and group."""
         self._add(Keeper.add_step, record)
+
+    def add_steps(self, records: Iterable[StepRecord]) -> None:
+        for record in records:
+            self.add_step(record)
 
     def add_call(self, record: StepRecord) -> None:
         """Add what a `log_*` call measured."""

@@ -13,16 +13,19 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from observer.record.keeper import Keeper
 
 PATIENCE_SECONDS = 15.0  # with a stalled disk; a preempted job must still have time to save its checkpoint
 CLOSING_SECONDS = 60.0
-IDLE_SECONDS = 1.0  # between looks at whether the thread is still needed
+IDLE_SECONDS = 0.25  # between looks at the queue. Waking the thread for each job would cost a step far more.
 POLL_SECONDS = 0.01
 
 _WORKERS: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
+
+BEFORE_SETTLING: list[Callable[[], None]] = []  # They submit what the Observers of this process still hold.
 
 
 class Worker:
@@ -36,6 +39,7 @@ class Worker:
         self.process = os.getpid()
         self._owner = weakref.ref(owner)
         self._jobs: SimpleQueue[tuple[Callable[[], object], int]] = SimpleQueue()
+        self._bell: SimpleQueue[None] = SimpleQueue()  # It wakes the thread, for a caller that waits.
         self._serving = threading.Lock()  # held by the one thread that runs jobs
         self._thread_id: int | None = None
         self._busy_since: float | None = None
@@ -78,6 +82,7 @@ class Worker:
         done.acquire()
         self.submit(job)
         self.submit(done.release)
+        self._bell.put(None)
         if self._thread_id == threading.get_ident() or sys.is_finalizing():  # The garbage collector calls anywhere.
             return True
         deadline = time.monotonic() + seconds - self.busy_seconds
@@ -117,11 +122,12 @@ class Worker:
         if seconds <= 0 or (is_idle and keeper.is_urgent):
             self._run(keeper.flush)
             return True
-        try:
-            job, self._taken = self._jobs.get(timeout=seconds)
-        except Empty:
-            return True
-        self._run(job)
+        if is_idle:
+            with suppress(Empty):
+                self._bell.get(timeout=min(seconds, IDLE_SECONDS))
+        else:
+            job, self._taken = self._jobs.get()
+            self._run(job)
         return True
 
     def _run(self, job: Callable[[], object]) -> None:
@@ -137,6 +143,8 @@ class Worker:
 @atexit.register
 def settle_all() -> None:
     """Wait until all that this process has recorded so far can be read."""
+    for submit in BEFORE_SETTLING:
+        submit()
     for reference in _WORKERS.valuerefs():
         if (worker := reference()) is not None:
             worker.settle()

@@ -103,12 +103,16 @@ class Signal:
     def pause(self) -> None:
         """A checkpoint is being saved, or the run ends. A signal launches here what it had left for the next step."""
 
+    def settle(self, step: StepView, results: Results) -> Results:
+        """Further results, from a step's as they arrive. This is the place to learn what later steps must measure."""
+        return {}
+
     def finish(self, results: Results, groups: Groups) -> Iterable[Series]:
         """Turn results into figures. It may run steps later, and again for coarser groups of the same parameters."""
         return ()
 
     def delivered(self, record: StepRecord, alerts: Sequence[Alert]) -> None:
-        """A step's record and alerts are known. A signal may note here that later steps need a closer look."""
+        """A step's record and alerts are known: at once if it has evidence or is not finite, or else with its block."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs, as JSON values."""

@@ -15,11 +15,11 @@ from observer.record.metrics import Metric, scalar
 from observer.signals.base import Handles, Results, Series, Signal
 
 if TYPE_CHECKING:
-    import torch
     from torch.optim import Optimizer
 
     from observer.measure.meter import Tensors
     from observer.model.groups import Groups
+    from observer.model.unscaler import Few
     from observer.signals.view import StepView
     from observer.summary import Ints
 
@@ -28,20 +28,31 @@ PROBE_TENSORS = 16
 PROBE_VALUES = 1 << 17
 AGREEMENT = 0.02  # bfloat16 rounds each clipped value by up to 0.4%, and float16 loses more near zero
 
+DIVISIONS = 5
+DIVIDED = (
+    "The loop divides its gradients by a count after backward(). observer records the loss and the gradients as "
+    "backward() had them, and the division as `clip_factor`. For the divided ones, call observer.step(loss) after it."
+)
 
-def smallest_gradients(gradients: Tensors, sizes: Ints, *, is_sharded: bool) -> Tensors:
-    """A few small gradients, with None in place of the rest. Those with a negative size are passed over."""
-    probe: list[torch.Tensor | None] = [None] * len(gradients)
-    order = sizes.argsort(kind="stable")
+
+def _is_division(factor: float | None) -> bool:
+    """Whether a factor is one over a whole number. Past 100,000, float32 could not tell."""
+    return factor is not None and 1e-5 < factor < 0.6 and math.isclose(1 / factor, round(1 / factor), rel_tol=5e-7)
+
+
+def smallest_gradients(groups: Groups, by_size: Ints, sizes: Ints, *, is_sharded: bool) -> Few:
+    """The first few gradients at some places."""
+    probe: Few = {}
     tensors = values = 0
-    for index in order[np.count_nonzero(sizes < 0) :].tolist():
+    for index in map(int, by_size):
+        gradient = groups.parameters[index].grad
         # The ranks of a sharded model must choose alike, whichever has a gradient.
-        if gradients[index] is not None or is_sharded:
+        if gradient is not None or is_sharded:
             tensors += 1
             values += sizes.item(index)
             if tensors > 1 and (tensors > PROBE_TENSORS or values >= PROBE_VALUES):
                 break
-            probe[index] = gradients[index]
+            probe[index] = gradient
     return probe
 
 
@@ -66,6 +77,7 @@ class Clipping(Signal):
         ),
     )
     _is_uneven = False
+    _divisions = 0  # the latest steps in a row whose factor was one
 
     def before_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
         turn = step.turns.get(optimizer) or step.turns.get(None)
@@ -73,22 +85,29 @@ class Clipping(Signal):
             return {}
         if step.is_two_pass or optimizer in MASTERS:  # the optimizer has other gradients than those that were read
             return {}
-        reads_all = step.is_snapshot or self._is_uneven
-        candidates = step.held_by([optimizer])
-        if reads_all:  # clipping also reaches what no optimizer holds
-            candidates = candidates | ~step.held_by(step.optimizers)
-        gradients: Tensors = step.groups.gradients()
-        if not candidates.all():
-            gradients = [each if is_ours else None for each, is_ours in zip(gradients, candidates, strict=True)]
-        if not reads_all:
+        gradients: Tensors | Few
+        if step.is_snapshot or self._is_uneven:  # Clipping also reaches what no optimizer holds.
+            wanted = step.held_by([optimizer]) | ~step.held_by(step.optimizers)
+            gradients = step.groups.gradients()
+            if not wanted.all():
+                gradients = [each if is_ours else None for each, is_ours in zip(gradients, wanted, strict=True)]
+        else:
             is_sharded = step.meter.shard_group is not None
-            gradients = smallest_gradients(gradients, np.where(candidates, step.sizes, -1), is_sharded=is_sharded)
+            gradients = smallest_gradients(step.groups, step.by_size(optimizer), step.sizes, is_sharded=is_sharded)
         return {"clipped": step.unscaler.read(step.groups, gradients, step.transfer)}
 
+    def settle(self, step: StepView, results: Results) -> Results:
+        if results["after_clipping"] or "clipped" not in results:
+            return {}
+        factor = self._factor(results["gradient"], results["clipped"])
+        is_division = _is_division(factor) and any(turn.is_from_pass for turn in step.turns.values())
+        self._divisions = self._divisions + 1 if is_division else 0
+        if self._divisions == DIVISIONS:
+            step.errors.warn("divided", DIVIDED)
+        return {"clip_factor": factor}
+
     def finish(self, results: Results, groups: Groups) -> Iterator[Series]:
-        if results["after_clipping"]:
-            return
-        if "clipped" in results and (factor := self._factor(results["gradient"], results["clipped"])) is not None:
+        if (factor := results.get("clip_factor")) is not None:
             yield Series(SCALAR, "clip_factor", factor)
             if (norms := results["gradient"].group_norms(groups)).groups[:1] == (TOTAL,):
                 yield Series("gradient", "clipped_norm", Figures((TOTAL,), norms.values[:1] * factor))

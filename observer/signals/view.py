@@ -135,6 +135,9 @@ class StepView(Protocol):
     def held_by(self, optimizers: Sequence[Optimizer]) -> NDArray[np.bool_]:
         """Which of the parameters some optimizers step; all, if there are no optimizers."""
 
+    def by_size(self, optimizer: Optimizer) -> Ints:
+        """The places of the parameters that an optimizer steps, from the smallest up."""
+
     def gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor | None]:
         """Each parameter's gradient as an optimizer has it: that of its master, if it has one."""
 

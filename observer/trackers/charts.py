@@ -9,10 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from observer.errors import AlertWarning, ErrorPolicy, warn_user
-from observer.model.groups import Groups
 from observer.record.data import Alert, Figures, StepRecord
 from observer.record.metrics import CALL_AXIS, GIVEN_STEP, LATE_CALL_AXIS, RECORDER_AXIS, Metric, named
-from observer.trackers.limited import Limited
+from observer.trackers.limited import Limited, Offer
 from observer.trackers.protocol import Axis, Limits, Row, Tracker, Values
 from observer.trackers.surprise import surprise
 
@@ -58,10 +57,11 @@ class Charts:
             sent = replace(row, step=row.step + self._step_offset, values=self._named(row.values))
             self._each(lambda tracker: tracker.log(sent), limits)
 
-    def add_step(self, record: StepRecord, groups: Groups, regroup: Callable[[Groups], StepRecord]) -> None:
+    def add_steps(self, offers: Sequence[Offer]) -> None:
         for limits, limited in self._limited.items():
-            limited.offer(record, groups, regroup)
-            self._log(limited.take(), limits)
+            for offer in offers:
+                limited.offer(offer)
+                self._log(limited.take(), limits)
 
     def add_call(self, values: Values, record: StepRecord) -> None:
         norms = {key: figures for key, figures in record.figures.items() if key[1] == "norm"}

@@ -19,6 +19,14 @@ AXIS_KEYS = 10  # of a tracker's keys, those that are left for step keys
 TOO_MANY_KEYS = "observer charts at most {:,} keys, and leaves further ones out. The record has them all."
 
 
+class Offer(NamedTuple):
+    """A step for the charts."""
+
+    record: StepRecord
+    groups: Groups
+    regroup: Callable[[Groups], StepRecord]  # gives its record for other groups of the same parameters
+
+
 class _Charted(NamedTuple):
     """How the model's groups are charted."""
 
@@ -39,8 +47,9 @@ class Limited:
         self._keys: set[str] = set()
         self._charted: _Charted | None = None
 
-    def offer(self, record: StepRecord, groups: Groups, regroup: Callable[[Groups], StepRecord]) -> None:
-        """Let a step compete for the next row. `regroup` gives its record for other groups of the same parameters."""
+    def offer(self, offer: Offer) -> None:
+        """Let a step compete for the next row."""
+        record, groups, regroup = offer
         _, coarse, outline, spare = self._charted_of(groups)
         if coarse is groups:
             self.thinning.offer(spare.fitted(record))

@@ -160,7 +160,7 @@ def test_steps_on_two_devices_never_read_a_value(gpu, monkeypatch):
             observer.step(torch.empty((), device="lazy:1"))
             optimizer.step()
     assert (len(gpu.events), gpu.waits) == (3 * 2, 0)
-    observer._delivery.waiting.clear()  # they have no values to deliver when the Observer is dropped
+    observer._recorder.delivery.waiting.clear()  # they have no values to deliver when the Observer is dropped
 
 
 @needs_gpu

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +10,7 @@ import torch
 from observer import Alert, AlertWarning, Observer, diagnose, load
 from observer.errors import ErrorPolicy
 from observer.health import Monitor
-from observer.loop import delivery
-from observer.loop.batches import KeptBatches
+from observer.loop import alerting
 from observer.loop.schedule import Schedule
 from observer.record.inlet import Inlet
 from observer.record.site import Options
@@ -84,14 +82,12 @@ def test_wandb_alerts_are_bounded_and_repeats_do_not_warn(wandb_run, monkeypatch
 @pytest.mark.filterwarnings("ignore::observer.AlertWarning")
 @pytest.mark.parametrize("distributed", [False, True])
 def test_no_rank_asks_for_a_snapshot_on_its_own_loss(monkeypatch, distributed):
-    monkeypatch.setattr(delivery, "has_other_ranks", lambda: distributed)
+    monkeypatch.setattr(alerting, "has_other_ranks", lambda: distributed)
     errors, schedule = ErrorPolicy(strict=True), Schedule(50)
-    live = delivery.Delivery(
-        Inlet(Options(), errors), Charts([], (), errors), Monitor(), schedule, None, errors, KeptBatches(errors, Path)
-    )
+    live = alerting.Alerting(Inlet(Options(), errors), Charts([], (), errors), Monitor(), schedule, None, errors)
     requests = []
     for step in range(32):
-        live.check(record(step, **{30: {"loss": 9.0}, 31: {"gradient": 100.0}}.get(step, {})))
+        live.check([record(step, **{30: {"loss": 9.0}, 31: {"gradient": 100.0}}.get(step, {}))])
         requests.append(schedule.is_requested)
         schedule.advance(step, serves_request=True)
     assert requests == [False] * 30 + [not distributed, True]

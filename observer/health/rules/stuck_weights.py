@@ -70,6 +70,8 @@ class StuckWeights(Rule):
 
     def _rounded_away(self, frame: Frame) -> Iterator[Finding]:
         layout, limits, trying = frame.layout, frame.limits, frame.trends.should_move
+        if frame.value("discarded_gradients") == 1 or frame.scalars.get("clip_factor") == 0:
+            return  # The optimizer was given nothing to round away.
         has_tried = self.effort.advance(frame.step, trying, True) >= limits.patience
         trying = trying & ~layout.has_masters  # masters add up the small updates that their weights lose
         lost = trying & (frame.update == 0) & (layout.narrow | frame.trends.never_moved)

@@ -72,6 +72,7 @@ class Guest:
         self.rows_closed = 0  # by the user, since we came
         self.has_seen_user = False
         self._run = run
+        self._is_shared = runs.is_shared(run)
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._commit: dict[str, str] = {}  # by step key, as the Observer's option
@@ -137,10 +138,13 @@ class Guest:
         shown = {key: value for key, value in newest.items() if not isinstance(value, Histogram)}
         self._run.summary.update(shown)
 
+    def _ignores_steps(self) -> bool:
+        return self._is_shared or runs.follows_tensorboard()
+
     def _is_free(self, key: str) -> bool:
         """Whether the values of a step key get rows of their own as they come."""
         commit = self._commit[key]
-        return commit == "always" or (commit == "auto" and (self._has_own_axis or runs.ignores_steps(self._run)))
+        return commit == "always" or (commit == "auto" and (self._has_own_axis or self._ignores_steps()))
 
     def _stands_in_for_log(self, key: str) -> bool:
         """Whether the values of a step key get the rows that a `wandb.log` in their place would."""
@@ -214,7 +218,7 @@ class Guest:
         closes = step is None if commit is None else bool(commit)
         added: dict[str, Any] = {}
         with self.errors.guard("log to W&B"):
-            if step is None or runs.ignores_steps(self._run):
+            if step is None or self._ignores_steps():
                 added = self._join(data, closes)
             else:
                 step, added = self._place(data, step, closes)

@@ -38,15 +38,20 @@ def step_after(last: Any) -> int:
     return int(last) + 1 if isinstance(last, int | float) and 0 <= last < 2**53 else 0
 
 
-def ignores_steps(run: Any) -> bool:
-    """Whether W&B numbers the rows by itself, as for several writers or when it follows TensorBoard's files."""
-    return bool(run.settings.mode == "shared" or sys.modules["wandb"].patched["tensorboard"])
+def is_shared(run: Any) -> bool:
+    """Whether a run has several writers. W&B then numbers the rows by itself. Asking copies all its settings."""
+    return bool(run.settings.mode == "shared")
+
+
+def follows_tensorboard() -> bool:
+    """Whether W&B follows TensorBoard's files. It then numbers the rows by itself too."""
+    return bool(sys.modules["wandb"].patched["tensorboard"])
 
 
 def position_of(run: Any) -> int:
     """The step of the open row. It waits for W&B's process, and is 0 in a resumed run until something is logged."""
     with suppress(TimeoutError):
-        return 0 if ignores_steps(run) else int(run.step)
+        return 0 if is_shared(run) or follows_tensorboard() else int(run.step)
     return 0
 
 

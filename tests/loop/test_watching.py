@@ -1,0 +1,99 @@
+"""`Observer().watch()` beside the few calls that a loop may add, and in loops that it cannot follow."""
+
+import pytest
+import torch
+import wandb
+from torch import nn
+
+from observer import AlertWarning, Observer, ObserverWarning, load
+from tests.support.toys import G, Memory
+
+
+def trained(model=None):
+    model = G() if model is None else model
+    return model, torch.optim.SGD(model.parameters(), lr=0)
+
+
+def train(model, optimizer, steps, *, before=lambda: None, after=lambda: None):
+    """The gradient's norm is 5, and is clipped to 0.37."""
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model((3.0, 4.0)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.37)
+        before()
+        optimizer.step()
+        after()
+
+
+def watching(**options):
+    return Observer(directory="record", strict=True, **options).watch()
+
+
+def test_metrics_that_follow_the_optimizers_step_belong_to_it():
+    accuracies = iter(torch.arange(6.0))
+    with watching(sinks=[sink := Memory()]) as observer:
+        train(*trained(), 6, after=lambda: observer.step(metrics={"accuracy": next(accuracies)}))
+    run = load("record")
+    assert run.scalar("accuracy") == {step: step for step in range(6)}
+    assert run.series("gradient", "norm") == pytest.approx(dict.fromkeys(range(6), 5.0))
+    assert not any(run.scalar("skipped").values())
+    charted = {step: value for step, row in sink.calls for key, value in row.items() if key.endswith("accuracy")}
+    assert charted == run.scalar("accuracy")
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_step_after_clipping_keeps_the_reading_from_before(is_declared):
+    with watching() as observer:
+        train(*trained(), 6, before=lambda: observer.step(after_clipping=is_declared))
+    run = load("record")
+    assert run.series("gradient", "norm") == pytest.approx(dict.fromkeys(range(6), 5.0))
+    assert run.scalar("clip_factor") == pytest.approx(dict.fromkeys(range(6), 0.37 / 5), rel=1e-5)
+    assert not run.after_clipping and run.summary("gradient", "total_model", 0).norm == pytest.approx(5)
+
+
+def test_a_run_that_starts_later_is_joined():
+    observer = Observer(strict=True).watch()
+    with wandb.init(dir="."):
+        train(*trained(), 6, after=lambda: wandb.log({"val_loss": 1.0}))
+    run = load(observer.directory)
+    observer.close()
+    assert run.finished and run.scalar("val_loss") == dict.fromkeys(range(6), 1.0)
+
+
+@pytest.mark.parametrize("is_same", [False, True])
+def test_a_cell_that_runs_again_goes_on_with_the_record_of_the_same_optimizer(is_same):
+    pair = trained()
+    for _ in range(2):
+        observer = Observer(strict=True).watch()
+        train(*(pair := pair if is_same else trained()), 4)
+    observer.close()
+    assert load(observer.directory).steps == list(range(8 if is_same else 4))
+
+
+def test_a_loop_without_an_optimizers_step_is_told_that_nothing_is_recorded():
+    model, optimizer = trained()
+    with watching(), pytest.warns(ObserverWarning, match="recorded nothing"):
+        for _ in range(30):
+            optimizer.zero_grad()
+            model().backward()
+
+
+def test_a_division_by_a_count_is_told_from_clipping():
+    model, optimizer = trained()
+    with watching(), pytest.warns(ObserverWarning, match="divides its gradients"):
+        for tokens in range(200, 205):
+            optimizer.zero_grad()
+            model().backward()
+            model.w.grad /= tokens
+            optimizer.step()
+
+
+def test_gradients_that_are_cleared_too_early_are_not_blamed_on_the_rate():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    with watching() as observer, pytest.warns(AlertWarning):
+        for _ in range(45):
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.zero_grad()
+            optimizer.step()
+    assert [alert.kind for alert in observer.alerts] == ["gradients_discarded"]
