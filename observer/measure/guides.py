@@ -53,7 +53,7 @@ class Guides:
 
     def _held_by(self, optimizer: Optimizer) -> dict[int, tuple[dict[str, Any], dict[str, Any]]]:
         """The group and state of each sampled parameter whose step has no other term, such as weight decay."""
-        held = states_of([optimizer], self._parameters)
+        held = zip(*states_of([optimizer], self._parameters), strict=True)
         return {index: (group, state) for index, group, state in held if self._sampled[index] and _has_one_term(group)}
 
     def _peek(self, meter: Meter, chosen: dict[int, torch.Tensor | None], transfer: Transfer) -> Deferred[Floats]:

@@ -17,10 +17,10 @@ from torch.nn.parameter import is_lazy
 from observer.errors import ErrorPolicy
 from observer.measure import backends
 from observer.measure.backends import portable
-from observer.measure.batch import Batch, batch_of, is_addressable
+from observer.measure.batch import Batch, as_batch, batch_of, is_addressable
 from observer.measure.quantised import torchao
 from observer.measure.quantised.packed import Unreadable
-from observer.measure.readings import ABSENT, UNREADABLE, Moment, Reading
+from observer.measure.readings import ABSENT, UNREADABLE, Moments, Reading
 from observer.measure.transfer import Deferred, Transfer, is_distributed, once
 from observer.summary import Floats, Ints, Summaries, Summary
 
@@ -48,6 +48,11 @@ class Local(list[torch.Tensor | None]):
 def holds_data(tensor: torch.Tensor) -> bool:
     """False for lazy and meta tensors."""
     return not (is_lazy(tensor) or tensor.is_meta)
+
+
+def are_plain_floats(values: Sequence[Any]) -> bool:
+    """Whether all are real floating-point tensors, of no subclass."""
+    return set(map(type, values)) == {torch.Tensor} and all(map(torch.Tensor.is_floating_point, values))
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -121,6 +126,24 @@ class _Batches:
                 else:
                     self.sizes[indices] = UNREADABLE
         return launched
+
+
+def _paired(moments: Moments) -> Moments | None:
+    """The moments as batches. Kernels pair values by their place in memory, so both must be laid out alike."""
+    gradients, seconds = batch_of(moments.gradients), batch_of(moments.seconds)
+    if not (gradients and seconds) or gradients.layout._replace(offsets=b"") != seconds.layout._replace(offsets=b""):
+        return None
+    is_alike = all(map(torch.Tensor.is_same_size, gradients, seconds))
+    return moments._replace(gradients=gradients, seconds=seconds) if is_alike else None
+
+
+def _size_of_pair(gradient: torch.Tensor, second: torch.Tensor) -> int:
+    if isinstance(second, Unreadable):
+        return UNREADABLE
+    is_real = gradient.is_floating_point() and second.is_floating_point()
+    return (
+        gradient.numel() if is_real and gradient.layout == torch.strided and gradient.shape == second.shape else ABSENT
+    )
 
 
 def _with_norms(measured: Measured[Summaries]) -> Reading:
@@ -202,37 +225,39 @@ class Meter:
         return as_reading(self.norms(tensors, transfer, p))
 
     @torch.no_grad()
-    def adam_norms(self, moments: Mapping[int, Moment], count: int, transfer: Transfer) -> list[Deferred[Reading]]:
-        """For `count` parameters, the L2 norms of the gradient g and of g / sqrt(max(v, eps^2))."""
-        sizes, by_device = np.full(count, ABSENT, np.int64), defaultdict[torch.device, list[int]](list)
-        for index, (gradient, second, *_) in moments.items():
-            is_real = gradient.is_floating_point() and second.is_floating_point()
-            if isinstance(second, Unreadable):
-                sizes[index] = UNREADABLE
-            elif is_real and gradient.layout == torch.strided and gradient.shape == second.shape:
-                sizes[index] = size = gradient.numel()
-                if size:
-                    by_device[gradient.device].append(index)
-        launched = []
-        for places in by_device.values():
-            chosen = [moments[index] for index in places]
-            launched.append((places, self._adam_backend(chosen).adam_norms(chosen, transfer)))
+    def adam_norms(
+        self, moments: Moments, places: Sequence[int], count: int, transfer: Transfer
+    ) -> list[Deferred[Reading]]:
+        """For `count` parameters, the L2 norms of the gradient g and of g / sqrt(max(v, eps^2)).
+
+        The moments are those of the parameters at `places`.
+        """
+        sizes, owners = np.full(count, ABSENT, np.int64), np.array(places, np.int64)
+        if paired := _paired(moments):
+            sizes[owners] = as_batch(paired.gradients).layout.sizes
+            launched = [(owners, self._adam_norms(paired, transfer))]
+        else:
+            sizes[owners] = list(map(_size_of_pair, moments.gradients, moments.seconds))
+            by_device = defaultdict[torch.device, list[int]](list)
+            for row in np.flatnonzero(sizes[owners] > 0).tolist():
+                by_device[moments.gradients[row].device].append(row)
+            launched = []
+            for rows in by_device.values():
+                some = moments.take(rows)
+                paired = _paired(some)
+                results = self._adam_norms(paired, transfer) if paired else portable.adam_norms(some, transfer)
+                launched.append((owners[rows], results))
 
         def finish(column: int) -> Measured[Floats]:
             values = np.zeros(count)
-            for places, results in launched:
-                values[places] = results[column]()
+            for indices, results in launched:
+                values[indices] = results[column]()
             return Measured(values, sizes)
 
         return [as_reading(self.merged(partial(finish, column), transfer)) for column in range(2)]
 
-    def _adam_backend(self, moments: Sequence[Moment]) -> backends.Backend:
-        """Kernels pair values by their place in memory, so a second moment must be laid out as its gradient is."""
-        gradients = batch_of([moment.gradient for moment in moments])
-        seconds = batch_of([moment.second for moment in moments])
-        if gradients and seconds and gradients.layout._replace(offsets=b"") == seconds.layout._replace(offsets=b""):
-            return self.backend_for(gradients)
-        return portable
+    def _adam_norms(self, paired: Moments, transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
+        return self.backend_for(as_batch(paired.gradients)).adam_norms(paired, transfer)
 
     def backend_for(self, batch: Batch | None) -> backends.Backend:
         """The best backend for what `batch_of` gave."""

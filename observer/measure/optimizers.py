@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from itertools import chain, compress, repeat
+from operator import is_not, methodcaller
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
+
+T = TypeVar("T")
 
 MASTERS: WeakKeyDictionary[Optimizer, dict[int, nn.Parameter]] = WeakKeyDictionary()
 """For each optimizer that steps master copies, the model's weight by the `id` of its master."""
@@ -30,16 +33,41 @@ def weights_of(optimizer: Optimizer, held: list[nn.Parameter]) -> list[nn.Parame
     return [masters.get(id(tensor), tensor) for tensor in held] if masters else held
 
 
-def states_of(
-    optimizers: Sequence[Optimizer], parameters: Sequence[nn.Parameter]
-) -> Iterator[tuple[int, dict[str, Any], dict[str, Any]]]:
+class Held(NamedTuple):
+    """Parameters that optimizers step, as columns, so that a question can be put to them all without a Python loop."""
+
+    places: list[int]
+    groups: list[dict[str, Any]]  # each one's parameter group
+    states: list[dict[str, Any]]
+
+    def where(self, is_kept: list[bool]) -> Held:
+        if all(is_kept):
+            return self
+        columns: list[Any] = [list(compress(column, is_kept)) for column in self]
+        return Held(*columns)
+
+    def entries(self, name: str) -> list[Any]:
+        """What each state has under a name, or None."""
+        return list(map(methodcaller("get", name), self.states))
+
+
+def states_of(optimizers: Sequence[Optimizer], parameters: Sequence[nn.Parameter]) -> Held:
     """The place, parameter group and state of each of the parameters that an optimizer steps."""
-    place = {id(parameter): index for index, parameter in enumerate(parameters)}
+    place_of = dict(zip(map(id, parameters), range(len(parameters)), strict=True))
+    places: list[Any] = []
+    held = Held(places, [], [])
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            for tensor, weight in zip(group["params"], weights_of(optimizer, group["params"]), strict=True):
-                if id(weight) in place:
-                    yield place[id(weight)], group, optimizer.state.get(tensor, {})
+            tensors = group["params"]
+            places.extend(map(place_of.get, map(id, weights_of(optimizer, tensors))))
+            held.groups.extend(repeat(group, len(tensors)))
+            held.states.extend(map(optimizer.state.get, tensors, repeat({})))
+    return held.where(list(map(is_not, places, repeat(None))))
+
+
+def scattered(values: Sequence[T], places: Sequence[int], count: int) -> list[T | None]:
+    """A list with values at some places, and None at the rest. Of two for one place, the later stands."""
+    return list(map(dict(zip(places, values, strict=True)).get, range(count)))
 
 
 def is_two_pass(wrapper: Any) -> bool:

@@ -21,14 +21,18 @@ ABSENT = -1  # the size of None, or of a tensor that holds no data yet
 UNREADABLE = -2
 
 
-class Moment(NamedTuple):
-    """One local gradient, and what Adam holds for it. The beta and the step may be tensors on the device."""
+class Moments(NamedTuple):
+    """Local gradients, and what Adam holds for each. A beta or a step may be a tensor on the device."""
 
-    gradient: torch.Tensor
-    second: torch.Tensor  # of the same shape
-    beta: Any
-    step: Any
-    eps: float
+    gradients: Sequence[torch.Tensor]
+    seconds: Sequence[torch.Tensor]  # of the same shapes
+    betas: Sequence[Any]
+    steps: Sequence[Any]
+    epsilons: Sequence[float]
+
+    def take(self, places: Sequence[int]) -> Moments:
+        columns: list[Any] = [list(map(column.__getitem__, places)) for column in self]
+        return Moments(*columns)
 
 
 class Grouping(Protocol):

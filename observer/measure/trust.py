@@ -51,7 +51,7 @@ class Trust:
         if optimizer in self._met:
             return
         self._met.add(optimizer)
-        places = [index for index, _, _ in states_of([optimizer], parameters)]
+        places = states_of([optimizer], parameters).places
         self._earned[places] = False
         # A DeepSpeed engine leaves the arithmetic to its inner optimizer.
         if type(getattr(optimizer, "inner", optimizer)) in NORMALISING:

@@ -6,12 +6,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from observer.measure.optimizers import states_of
-from observer.measure.readings import Moment, Reading
+from observer.measure.optimizers import Held, scattered, states_of
+from observer.measure.readings import Moments, Reading
 from observer.record.metrics import Metric
 from observer.signals.base import Handles, Results, Series, Signal
 
@@ -29,29 +31,18 @@ class Adam(Signal):
     metrics = (Metric("gradient", "adam_rms", "Adam RMS"), Metric("gradient", "rms_over_eps", "RMS over Adam's eps"))
 
     def after_optimizer(self, step: StepView, optimizer: Optimizer) -> Handles:
-        from observer.measure.quantised import torchao
-
         if not step.is_snapshot:
             return {}
-        meter, count = step.meter, len(step.groups.parameters)
-        like_adam = {
-            index: (group, state)
-            for index, group, state in states_of([optimizer], step.groups.parameters)
-            if _is_like_adam(group, state)
-        }
-        if not like_adam:
-            return {}
         parameters = step.groups.parameters
-        states = [like_adam[index][1] if index in like_adam else {} for index in range(count)]
-        seconds = meter.local(list(map(_second_moment, states, parameters)))
-        gradients, epsilons, moments = meter.local(step.gradients_of(optimizer)), np.ones(count), {}
-        for index, (group, state) in like_adam.items():
-            gradient, second, epsilons[index] = gradients[index], seconds[index], group["eps"]
-            if gradient is not None and second is not None:
-                moments[index] = Moment(
-                    gradient, torchao.values(second), group["betas"][1], state["step"], group["eps"]
-                )
-        plain, ratios = meter.adam_norms(moments, count, step.transfer)
+        held = states_of([optimizer], parameters)
+        like_adam = {id(group) for group in optimizer.param_groups if _is_like_adam(group)}
+        held = held.where(list(map(like_adam.__contains__, map(id, held.groups))))
+        held = held.where(["Q" not in state for state in held.states])  # SOAP rotates v
+        if not held.places:
+            return {}
+        epsilons = np.ones(len(parameters))
+        epsilons[held.places] = list(map(itemgetter("eps"), held.groups))
+        plain, ratios = step.meter.adam_norms(*_moments(step, optimizer, held), len(parameters), step.transfer)
         return {
             "adam_rms": ratios,
             "rms_over_eps": lambda: Reading(plain().norms / epsilons, plain().sizes),
@@ -63,10 +54,33 @@ class Adam(Signal):
                 yield Series("gradient", name, results[name].group_norms(groups, normalize=True))
 
 
-def _is_like_adam(group: dict[str, Any], state: dict[str, Any]) -> bool:
-    """Some optimizers use Adam's names for other values: Prodigy scales v by its step size, and SOAP rotates it."""
-    is_transformed = "d_numerator" in group or "Q" in state
-    return "betas" in group and isinstance(group.get("eps"), float) and group["eps"] > 0 and not is_transformed
+def _is_like_adam(group: dict[str, Any]) -> bool:
+    """Prodigy uses Adam's names, but scales v by its step size."""
+    return "betas" in group and isinstance(group.get("eps"), float) and group["eps"] > 0 and "d_numerator" not in group
+
+
+def _moments(step: StepView, optimizer: Optimizer, held: Held) -> tuple[Moments, list[int]]:
+    """The moments of which this rank has a part, and the places of their parameters."""
+    from observer.measure.meter import are_plain_floats
+    from observer.measure.quantised import torchao
+
+    parameters = step.groups.parameters
+    whole = held.entries("exp_avg_sq")
+    is_plain = are_plain_floats(whole) and all(map(contains, held.states, repeat("step")))
+    if not is_plain:
+        whole = list(map(_second_moment, held.states, map(parameters.__getitem__, held.places)))
+    seconds: list[Any] = step.meter.local(scattered(whole, held.places, len(parameters)))
+    gradients: list[Any] = step.meter.local(step.gradients_of(optimizer))
+    held = held.where([gradients[place] is not None and seconds[place] is not None for place in held.places])
+    seconds = list(map(seconds.__getitem__, held.places))
+    moments = Moments(
+        list(map(gradients.__getitem__, held.places)),
+        seconds if is_plain else list(map(torchao.values, seconds)),
+        [group["betas"][1] for group in held.groups],
+        held.entries("step"),
+        list(map(itemgetter("eps"), held.groups)),
+    )
+    return moments, held.places
 
 
 def _second_moment(state: dict[str, Any], parameter: torch.Tensor) -> torch.Tensor | None:

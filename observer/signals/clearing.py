@@ -80,15 +80,16 @@ def _stand_in(optimizer: Optimizer) -> nn.Parameter | None:
     """The last small parameter with an ordinary gradient, or else the smallest."""
     import torch
 
-    ordinary = [
-        parameter
-        for parameter in reversed(held_by(optimizer))
-        if type(gradient := parameter.grad) is torch.Tensor
-        and parameter.requires_grad
-        and gradient.layout == torch.strided
-        and gradient.is_floating_point()
-    ]
-    smallest = min(ordinary, key=lambda parameter: max(parameter.numel(), SMALL), default=None)
+    smallest = None
+    for parameter in reversed(held_by(optimizer)):
+        gradient = parameter.grad
+        if type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
+            continue
+        if parameter.requires_grad and gradient.is_floating_point():
+            if parameter.numel() <= SMALL:
+                return parameter
+            if smallest is None or parameter.numel() < smallest.numel():
+                smallest = parameter
     return smallest if smallest is not None and smallest.numel() <= 16 * SMALL else None
 
 

@@ -44,7 +44,7 @@ def _walk(root: Any, limit: int) -> list[Any]:
         new = dict.fromkeys(parent for parent, _ in node.next_functions if parent is not None and parent not in seen)
         nodes += new
         seen.update(new)
-    return nodes
+    return nodes[:limit]
 
 
 def _is_squashed_twice(node: Any) -> bool:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from itertools import chain, compress
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
 
-from observer.measure.optimizers import states_of
+from observer.measure.optimizers import scattered, states_of
 from observer.measure.readings import Reading
 from observer.record.metrics import HISTOGRAM
 from observer.signals.base import Handles, Results, Series, Signal
@@ -56,27 +58,59 @@ def read_state(
     LBFGS keeps vectors for the whole model under its first parameter; those count towards the total alone.
     Counters are left out. Quantised state is read as its values; if they are unknown, so are its groups.
     """
-    import torch
-
     from observer.measure.quantised.bitsandbytes import state_values
-    from observer.measure.quantised.packed import unreadable
 
+    held = states_of(optimizers, parameters)
+    owners = list(map(parameters.__getitem__, held.places))
+    states = list(map(state_values, held.states, owners))
     tensors: dict[str, list[torch.Tensor | None]] = defaultdict(lambda: [None] * len(parameters))
     model_wide = set()
-    for index, _, state in states_of(optimizers, parameters):
-        parameter = parameters[index]
-        for name, value in state_values(state, parameter).items():
-            if not isinstance(value, torch.Tensor) or name == "step" or (value.dim() == 0 and parameter.dim() > 0):
-                continue
-            name = f"optimizer_{name}" if name in taken else name
-            if value.is_floating_point() or value.is_complex():
-                tensors[name][index] = value
-                if value.numel() > parameter.numel() and (value.shape[1:] != parameter.shape or not parameter.dim()):
-                    model_wide.add(name)
-            elif value.dtype in (torch.uint8, torch.int8):
-                tensors[name][index] = unreadable()
-                if wanted is None or name in wanted:
-                    meter.errors.warn("unreadable state", UNKNOWN_CODES.format(name=name))
-    names = meter.union(name for name in tensors if wanted is None or name in wanted) if optimizers else []
+    sizes = list(map(methodcaller("numel"), owners))
+    for key in dict.fromkeys(chain.from_iterable(states)):
+        name = f"optimizer_{key}" if key in taken else key
+        if key == "step" or (wanted is not None and name not in wanted):
+            continue
+        values, places = list(map(methodcaller("get", key), states)), held.places
+        if not _are_like_parameters(values, owners, sizes):
+            values = [_readable(value, owner, name, meter) for value, owner in zip(values, owners, strict=True)]
+            if any(map(_is_model_wide, values, owners)):
+                model_wide.add(name)
+            is_read = [value is not None for value in values]
+            values, places = list(compress(values, is_read)), list(compress(places, is_read))
+        if values:
+            tensors[name] = scattered(values, places, len(parameters))
+    names = meter.union(tensors) if optimizers else []
     readings = {name: meter.read(tensors[name], transfer, summaries=True) for name in names}
     return lambda: {name: replace(reading(), total_only=name in model_wide) for name, reading in readings.items()}
+
+
+def _are_like_parameters(values: list[Any], parameters: list[nn.Parameter], sizes: list[int]) -> bool:
+    """Whether all have a number for each weight, as most state does. Then none needs a closer look."""
+    import torch
+
+    from observer.measure.meter import are_plain_floats
+
+    if not are_plain_floats(values) or list(map(torch.Tensor.numel, values)) != sizes:
+        return False
+    single = compress(zip(values, parameters, strict=True), map((1).__eq__, sizes)) if 1 in sizes else ()
+    return all(value.shape == parameter.shape for value, parameter in single)  # a counter has one value too
+
+
+def _readable(value: Any, parameter: torch.Tensor, name: str, meter: Meter) -> torch.Tensor | None:
+    """What is measured of one entry of a parameter's state."""
+    import torch
+
+    if not isinstance(value, torch.Tensor) or (value.dim() == 0 and parameter.dim() > 0):
+        return None
+    if value.dtype in (torch.uint8, torch.int8):
+        from observer.measure.quantised.packed import unreadable
+
+        meter.errors.warn("unreadable state", UNKNOWN_CODES.format(name=name))
+        return unreadable()
+    return value if value.is_floating_point() or value.is_complex() else None
+
+
+def _is_model_wide(value: torch.Tensor | None, parameter: torch.Tensor) -> bool:
+    if value is None or value.numel() <= parameter.numel():
+        return False
+    return value.shape[1:] != parameter.shape or not parameter.dim()

@@ -12,7 +12,7 @@ from observer.errors import ErrorPolicy
 from observer.measure.backends import numba as cpu
 from observer.measure.copies import RUN, Copies, Sample
 from observer.measure.meter import Local, Meter
-from observer.measure.readings import Moment
+from observer.measure.readings import Moments
 from observer.measure.transfer import Transfer
 from tests.support.contract import as_float64, normal
 from tests.support.toys import G
@@ -124,10 +124,12 @@ def test_weights_that_change_shape_during_a_step_have_no_update(change):
 def check_adam(gradients):
     seconds = [normal(gradient.numel(), 1).relu().square().view(gradient.shape) for gradient in gradients]
     moments = [
-        Moment(gradient, torch.empty_like(gradient).copy_(second), 0.999, step, 0.01)
+        (gradient, torch.empty_like(gradient).copy_(second), 0.999, step, 0.01)
         for gradient, second, step in zip(gradients, seconds, cycle([torch.tensor(3.0).to(gradients[0].device), 3]))
     ]
-    plain, ratios = Meter(ErrorPolicy(strict=True)).adam_norms(dict(enumerate(moments)), len(moments), Transfer())
+    plain, ratios = Meter(ErrorPolicy(strict=True)).adam_norms(
+        Moments(*zip(*moments, strict=True)), range(len(moments)), len(moments), Transfer()
+    )
     for moment, norm, ratio in zip(moments, plain().norms, ratios().norms, strict=True):
         g, v = (as_float64(tensor.cpu().contiguous()) for tensor in moment[:2])
         assert norm == pytest.approx(np.linalg.norm(g), rel=1e-6)

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from observer.measure.backends import triton as cuda
 from observer.measure.backends.triton import counting_kernels, norm_kernels, tables
 from observer.measure.batch import DTYPES, Picks, as_batch
-from observer.measure.readings import Moment
+from observer.measure.readings import Moments
 from observer.measure.transfer import Transfer
 
 compiled = {}
@@ -45,7 +45,7 @@ def launch_all(count):
     cuda.summaries(tensors, transfer)
     cuda.fold(tensors, count)
     cuda.cells(tensors, [[0]] * len(tensors), np.arange(float(count))[None], transfer)
-    cuda.adam_norms([Moment(tensor, tensor, 0.9, count, 0.1) for tensor in tensors], transfer)
+    cuda.adam_norms(Moments(tensors, tensors, *([value] * len(tensors) for value in (0.9, count, 0.1))), transfer)
     picks = Picks(*np.zeros((4, len(tensors)), np.int64), [])
     cuda.follow(as_batch(tensors), picks, transfer, whole=count == 1, subtract=count != 1)
     counted = cuda.Tables(torch.device("cpu"), 3, transfer)

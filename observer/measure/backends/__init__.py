@@ -14,7 +14,7 @@ import torch
 from observer.errors import ErrorPolicy, SetupError, raise_if_from_outside
 from observer.measure.backends import portable
 from observer.measure.batch import STORE_MEASURED, Batch, Picks
-from observer.measure.readings import Moment
+from observer.measure.readings import Moments
 from observer.measure.transfer import Deferred, Transfer
 from observer.summary import Floats, Ints, Summaries
 
@@ -64,9 +64,7 @@ class Backend(Protocol):
         self, tensors: Sequence[torch.Tensor], rows: Sequence[Sequence[int]], edges: Floats, transfer: Transfer
     ) -> Deferred[Ints]: ...
 
-    def adam_norms(
-        self, moments: Sequence[Moment], transfer: Transfer
-    ) -> tuple[Deferred[Floats], Deferred[Floats]]: ...
+    def adam_norms(self, moments: Moments, transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]: ...
 
     def fold(self, tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
         """A row of `width` float64 sums for each tensor, as `signs.py` defines them."""

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from observer.measure.backends import signs
 from observer.measure.backends.sketches import SLOTS, SketchPool
 from observer.measure.quantised.packed import Packed, plain
-from observer.measure.readings import Moment, combine_norms
+from observer.measure.readings import Moments, combine_norms
 from observer.measure.transfer import Deferred, Transfer
 from observer.summary import BUCKET_SHIFT, FLOAT32_MAX, Floats, Ints, Runs, Sketches, Summaries, pool_moments
 
@@ -214,21 +214,21 @@ def _bias_correction(beta: Any, step: Any) -> Any:
     return -exponent.expm1() if isinstance(exponent, torch.Tensor) else -math.expm1(exponent)
 
 
-def adam_norms(moments: Sequence[Moment], transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
+def adam_norms(moments: Moments, transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
     """For each moment, the L2 norms of g and of g / sqrt(max(v, eps^2)), where v is bias-corrected."""
     ratios = []
-    for moment in moments:
-        dtype, correction = working_dtype(moment.gradient), _bias_correction(moment.beta, moment.step)
-        chunks = list(zip(split(moment.gradient), split(moment.second), strict=True))
-        squares = torch.zeros(len(chunks), dtype=dtype, device=moment.gradient.device)
+    for gradient, second, beta, step, eps in zip(*moments, strict=True):
+        dtype, correction = working_dtype(gradient), _bias_correction(beta, step)
+        chunks = list(zip(split(gradient), split(second), strict=True))
+        squares = torch.zeros(len(chunks), dtype=dtype, device=gradient.device)
         for square, (g, v) in zip(squares, chunks, strict=True):
             if isinstance(v, Packed):
                 # The optimizer used v before it was quantised, and then it held at least this step's share of g^2.
-                v = torch.where((v := v.dequantize()) == 0, (1 - moment.beta) * g.to(dtype).square(), v)
-            work = v.to(dtype).div(correction).sqrt_().clamp_(min=moment.eps)
+                v = torch.where((v := v.dequantize()) == 0, (1 - beta) * g.to(dtype).square(), v)
+            work = v.to(dtype).div(correction).sqrt_().clamp_(min=eps)
             torch.sum(torch.div(g, work, out=work).square_().reshape(-1), 0, out=square)
         ratios.append(transfer.add(squares))
-    gradients = norms([moment.gradient for moment in moments], transfer)
+    gradients = norms(moments.gradients, transfer)
     return gradients, lambda: np.sqrt([receive().sum(dtype=np.float64) for receive in ratios])
 
 

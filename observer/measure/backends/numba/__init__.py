@@ -15,7 +15,7 @@ from observer.measure.backends.numba import fold_kernels, kernels, lanes, pair_k
 from observer.measure.backends.numba.threads import together
 from observer.measure.backends.portable import float32_edges
 from observer.measure.batch import DTYPES, RUN, STORE_MEASURED, Batch, Layout, Picks, as_batch
-from observer.measure.readings import Moment
+from observer.measure.readings import Moments
 from observer.measure.transfer import Deferred, Transfer
 from observer.measure.units import around_axis
 from observer.summary import Floats, Ints, Runs, Sketches, Summaries
@@ -97,12 +97,13 @@ def norms(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Float
     return lambda: result
 
 
-def adam_norms(moments: Sequence[Moment], transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
+def adam_norms(moments: Moments, transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
     """As the portable backend's. Each second moment has its gradient's dtype and strides."""
-    gradients = as_batch([moment.gradient for moment in moments])
-    seconds = as_batch([moment.second for moment in moments])
-    corrections = np.array([1 - float(moment.beta) ** float(moment.step) for moment in moments])
-    floors = np.array([moment.eps for moment in moments]) ** 2 * corrections
+    gradients = as_batch(moments.gradients)
+    seconds = as_batch(moments.seconds)
+    betas, steps = (np.fromiter(map(float, column), np.float64) for column in (moments.betas, moments.steps))
+    corrections = 1 - betas**steps
+    floors = np.array(moments.epsilons) ** 2 * corrections
 
     def kernel(share: Ints) -> Floats:
         return pair_kernels.sum_ratios(share, seconds.addresses, floors)

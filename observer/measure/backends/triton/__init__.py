@@ -16,7 +16,7 @@ from observer.measure.backends import portable, signs, sketches
 from observer.measure.backends.triton import counting_kernels, norm_kernels, pieces, tables
 from observer.measure.backends.triton.launches import OPTIONS, Plan, launching_on, plan
 from observer.measure.batch import STORE_MEASURED, Batch, Picks, as_batch
-from observer.measure.readings import Moment
+from observer.measure.readings import Moments
 from observer.measure.transfer import Deferred, Transfer
 from observer.measure.units import around_axis
 from observer.summary import Floats, Ints, Summaries
@@ -77,17 +77,20 @@ def fold(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
     return folds
 
 
-def adam_norms(moments: Sequence[Moment], transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
+def adam_norms(moments: Moments, transfer: Transfer) -> tuple[Deferred[Floats], Deferred[Floats]]:
     """As the portable backend's. Each second moment has its gradient's dtype and strides."""
-    batch, rows = as_batch([moment.gradient for moment in moments]), []
-    for _, second, beta, step, _ in moments:
-        is_counter = isinstance(step, torch.Tensor) and (step.device, step.dtype) == (second.device, torch.float32)
+    batch = as_batch(moments.gradients)
+    counter = batch.layout.device, torch.float32
+    rows = []
+    for beta, step in zip(moments.betas, moments.steps, strict=True):
+        is_counter = isinstance(step, torch.Tensor) and (step.device, step.dtype) == counter
         if not (_is_at_hand(beta) and (is_counter or _is_at_hand(step))):  # reading it would wait for its device
             return portable.adam_norms(moments, transfer)
-        rows.append((second.data_ptr(), 0, step.data_ptr()) if is_counter else (second.data_ptr(), int(step), 0))
-    settings = np.array([(float(moment.beta), moment.eps**2) for moment in moments])
+        rows.append((0, step.data_ptr()) if is_counter else (int(step), 0))
+    settings = np.column_stack([list(map(float, moments.betas)), np.array(moments.epsilons) ** 2])
     cuts = plan(batch.layout)
-    table = np.hstack([np.array(rows, np.int64), settings.view(np.int64)])[cuts.order]
+    columns = as_batch(moments.seconds).addresses, np.array(rows, np.int64), settings.view(np.int64)
+    table = np.column_stack(columns)[cuts.order]
     roots = _sum(norm_kernels.sum_ratios, 2, batch, cuts, transfer, table)
     return lambda: roots()[0], lambda: roots()[1]
 

@@ -12,7 +12,7 @@ from observer.measure.backends import portable
 from observer.measure.backends import triton as cuda
 from observer.measure.backends.triton import counting_kernels, launches, norm_kernels, pieces, shared_memory
 from observer.measure.batch import DTYPES, RUN, STORE_NOTHING, STORE_VALUES, Picks, as_batch
-from observer.measure.readings import Moment
+from observer.measure.readings import Moments
 from observer.measure.transfer import Transfer
 from observer.summary import Summary
 
@@ -115,11 +115,15 @@ def _check_folds(here: Tensors, there: Tensors) -> None:
 
 def _check_adam(here: Tensors, there: Tensors) -> None:
     """Half of the steps are counted on the device, as by a fused optimizer."""
-    device, ours, theirs = there[0].device, [], []
-    for index, (gradient, moved) in enumerate(zip(here, there, strict=True)):
-        second, step = gradient.flip(0).abs(), torch.from_numpy(np.array(5 + index, np.float32))
-        theirs.append(Moment(gradient, second, 0.9, step, 0.01))
-        ours.append(Moment(moved, second.to(device), 0.9, step.to(device) if index // 2 % 2 else 5 + index, 0.01))
+    device, count = there[0].device, len(here)
+    seconds = [gradient.flip(0).abs() for gradient in here]
+    steps = [torch.from_numpy(np.array(5 + index, np.float32)) for index in range(count)]
+    theirs = Moments(here, seconds, [0.9] * count, steps, [0.01] * count)
+    ours = theirs._replace(
+        gradients=there,
+        seconds=[second.to(device) for second in seconds],
+        steps=[step.to(device) if index // 2 % 2 else 5 + index for index, step in enumerate(steps)],
+    )
     for fast, slow in zip(cuda.adam_norms(ours, Transfer()), portable.adam_norms(theirs, Transfer()), strict=True):
         _compare("Adam's ratios", fast(), slow(), 1e-5)
 
