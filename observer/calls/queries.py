@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from itertools import chain, compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ import torch
 from observer.calls.functions import cpu_copies
 from observer.errors import ErrorPolicy, SetupError
 from observer.measure import exact
+from observer.measure.batch import batch_of
 from observer.measure.meter import Meter, Tensors, as_tensors
 from observer.measure.readings import ABSENT, UNREADABLE, Reading, members_of
 from observer.measure.transfer import Deferred, Transfer, once
@@ -99,7 +100,10 @@ class FirstPass:
 
     def wait(self) -> Distributions:
         names, populations = self.populations()
-        return Distributions(exact.Source(self.meter, self.tensors, self.scales()), names, populations)
+        tensors: Any = self.tensors
+        # As a batch, they are looked over once for all the further passes.
+        source = exact.Source(self.meter, batch_of(tensors) or tensors, self.scales())
+        return Distributions(source, names, populations)
 
     def histograms(self, bins: int, scale: str) -> Deferred[tuple[dict[str, Histogram], NamedSummaries]]:
         """Histograms and summaries by name. Linear bins need a second pass, so this waits for them."""

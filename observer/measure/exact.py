@@ -7,8 +7,11 @@ counts add up across tensors and ranks.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
+from operator import iadd
 
 import numpy as np
 import torch
@@ -44,18 +47,22 @@ class Source:
     tensors: Tensors
     scales: Floats
 
-    def count(self, members: Ints, runs: Runs, edges: Floats) -> Ints:
-        """Count each run of members between its row of edges."""
-        counts = np.zeros(edges.shape, np.int64)
+    def counter(self, members: Ints, runs: Runs) -> Callable[[Floats], Ints]:
+        """A pass that counts each run of members between its row of edges."""
         order = members.argsort(kind="stable")
         tensors, owners = members[order], runs.owners()[order]
-        for scale in np.unique(self.scales):
+        rows = {}  # for each scale, the runs in which each tensor of that scale is
+        for scale in np.unique(self.scales).tolist():
             chosen = self.scales[tensors] == scale
-            flat = owners[chosen].tolist()
+            flat = tuple(owners[chosen].tolist())
             bounds = tensors[chosen].searchsorted(np.arange(len(self.tensors) + 1)).tolist()
-            rows = [flat[start:end] for start, end in pairwise(bounds)]
-            counts += self.meter.cells(self.tensors, rows, edges * scale)
-        return counts
+            rows[scale] = [flat[start:end] for start, end in pairwise(bounds)]
+
+        def count(edges: Floats) -> Ints:
+            parts = (self.meter.cells(self.tensors, rows[scale], edges * scale) for scale in rows)
+            return reduce(iadd, parts)
+
+        return count
 
     def unused_bits(self, populations: Populations) -> Ints:
         """For each population the low bits of a float32 that are always 0, or -1 if it needs float64."""
@@ -81,10 +88,14 @@ def _ordinals(values: Floats, unused_bits: Ints) -> Ints:
 def _values(ordinals: Ints, unused_bits: Ints) -> Floats:
     """The inverse of `_ordinals`, with a row for each format."""
     magnitudes = np.abs(ordinals)
-    values = magnitudes.view(np.float64)
-    is_narrow = unused_bits >= 0
-    values[is_narrow] = (magnitudes[is_narrow] << unused_bits[is_narrow, None]).astype(np.int32).view(np.float32)
-    return np.copysign(values, ordinals)
+    is_wide = unused_bits < 0
+    patterns = magnitudes.astype(np.int32)
+    patterns[is_wide] = 0
+    patterns <<= np.maximum(unused_bits, 0).astype(np.int32)[:, None]
+    values = patterns.view(np.float32).astype(np.float64)
+    values[is_wide] = magnitudes[is_wide].view(np.float64)
+    np.copysign(values, ordinals, out=values)
+    return values
 
 
 def _median_ranges(summaries: Summaries, unused_bits: Ints) -> tuple[Ints, Ints]:
@@ -115,16 +126,19 @@ def medians(source: Source, populations: Populations) -> Floats:
     finite = populations.summaries.finite
     width = CELLS if CELLS * len(finite) <= max(SMALL_TABLE, finite.sum()) else FEW_CELLS
     firsts, lasts = _median_ranges(populations.summaries, unused_bits)
+    active = np.zeros(0, np.int64)
     while len(unsettled := np.flatnonzero(firsts < lasts)):
-        first, last = firsts[unsettled], lasts[unsettled]
+        if not 0 < len(active) < 1.1 * len(unsettled):  # counting a few again is cheaper than leaving them out
+            active = unsettled
+            runs, entries = populations.runs.take(active)
+            count = source.counter(populations.members[entries], runs)
+        first, last = firsts[active], lasts[active]
         stride = (last - first) // width + 1
         ordinals = np.minimum(first[:, None] + stride[:, None] * np.arange(width), last[:, None])
-        runs, entries = populations.runs.take(unsettled)
-        cells = source.count(populations.members[entries], runs, _values(ordinals, unused_bits[unsettled]))
-        running = cells.cumsum(axis=1)
-        ranks = (finite[unsettled] - 1) // 2 - (finite[unsettled] - running[:, -1])
-        firsts[unsettled] = np.minimum(first + stride * (running <= ranks[:, None]).sum(axis=1), last)
-        lasts[unsettled] = np.minimum(firsts[unsettled] + stride - 1, last)
+        running = count(_values(ordinals, unused_bits[active])).cumsum(axis=1)
+        ranks = (finite[active] - 1) // 2 - (finite[active] - running[:, -1])
+        firsts[active] = np.minimum(first + stride * (running <= ranks[:, None]).sum(axis=1), last)
+        lasts[active] = np.minimum(firsts[active] + stride - 1, last)
     result[filled] = _values(firsts[:, None], unused_bits)[:, 0]
     return result
 
@@ -168,6 +182,6 @@ def histograms(source: Source, populations: Populations, bins: int) -> tuple[Int
     edges[is_wide] = even_edges(summaries.lows[is_wide], summaries.highs[is_wide], bins, np.float64)
     edges[~is_wide] = even_edges(summaries.lows[~is_wide], summaries.highs[~is_wide], bins, np.float32)
     # The last bin includes its upper edge, as the last cell does.
-    counts = source.count(populations.members, populations.runs, edges[:, :-1])
+    counts = source.counter(populations.members, populations.runs)(edges[:, :-1])
     counts[:, 0] += summaries.finite - counts.sum(axis=1)
     return counts, edges

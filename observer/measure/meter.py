@@ -68,6 +68,11 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.layout == torch.strided else tensor.detach().to_dense()
 
 
+def _index(places: list[int]) -> slice | list[int]:
+    """Rising places as an index. NumPy is slow to read a list, and most often they are simply all."""
+    return slice(len(places)) if places[-1] == len(places) - 1 else places
+
+
 class _Batches:
     """Tensors sorted into batches by backend and device."""
 
@@ -77,10 +82,13 @@ class _Batches:
         self._batches: dict[tuple[torch.device, bool], tuple[list[int], list[torch.Tensor]]]
         self._batches = defaultdict(lambda: ([], []))
         self.sizes = np.full(len(tensors), ABSENT, np.int64)
-        places: list[int] = list(compress(range(len(tensors)), map(is_not, tensors, repeat(None))))
-        present: list[Any] = list(map(tensors.__getitem__, places))
+        places = list(range(len(tensors)))
+        present: Sequence[Any] = tensors
+        if not isinstance(tensors, Batch) and not all(map(is_not, tensors, repeat(None))):
+            places = list(compress(places, map(is_not, tensors, repeat(None))))
+            present = list(map(tensors.__getitem__, places))
         if batch := tensors if isinstance(tensors, Batch) else batch_of(present):
-            self.sizes[places] = batch.layout.sizes
+            self.sizes[_index(places)] = batch.layout.sizes
             self._batches[batch.layout.device, True] = places, batch
             return
         for index, tensor in zip(places, present, strict=True):
@@ -175,7 +183,7 @@ class Meter:
         def finish() -> Measured[Floats]:
             values = np.zeros(len(batches.sizes))
             for indices, later in launched:
-                values[indices] = later()
+                values[_index(indices)] = later()
             return Measured(values, batches.sizes)
 
         return finish
@@ -187,7 +195,7 @@ class Meter:
 
         def finish() -> Measured[Summaries]:
             parts = [later() for _, later in launched]
-            owners = np.array(list(chain.from_iterable(indices for indices, _ in launched)), np.int64)
+            owners = np.fromiter(chain.from_iterable(indices for indices, _ in launched), np.int64)
             values = Summaries.joined(parts).placed(owners, len(batches.sizes))
             if left_out := batches.implicit_zeros:
                 wholes = (values[index] + Summary.of_zeros(zeros) for index, zeros in left_out.items())
@@ -201,7 +209,9 @@ class Meter:
 
         Cell k of a row counts the values from edge k up to edge k + 1; the last has no upper edge.
         """
-        wanted = [tensor if listed else None for tensor, listed in zip(tensors, rows, strict=True)]
+        wanted = tensors
+        if not all(rows):
+            wanted = [tensor if listed else None for tensor, listed in zip(tensors, rows, strict=True)]
         batches, transfer = _Batches(wanted, self.errors), Transfer()
         launched = batches.launch(
             lambda backend, indices, batch: backend.cells(batch, [rows[i] for i in indices], edges, transfer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any
 
 from observer.signals.base import Handles, Options
@@ -22,10 +23,13 @@ def _age(optimizer: Optimizer, step: StepView) -> Callable[[], float]:
 
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     counters = [state.get("step") for state in states]
-    if tensors := [counter for counter in counters if isinstance(counter, torch.Tensor)]:
-        return step.transfer.number(
-            torch.stack([tensor for tensor in tensors if tensor.device == tensors[0].device]).max()
-        )
+    if tensors := list(compress(counters, map(isinstance, counters, repeat(torch.Tensor)))):
+        if len(set(map(torch.Tensor.get_device, tensors))) > 1:
+            tensors = [tensor for tensor in tensors if tensor.device == tensors[0].device]
+        if tensors[0].is_cpu and not tensors[0].dim():  # reading them is quicker than stacking them
+            most = max(map(float, tensors))
+            return lambda: most
+        return step.transfer.number(torch.stack(tensors).max())
     has_state = any(value is not None for state in states for value in state.values())
     age = max((counter for counter in counters if isinstance(counter, int | float)), default=has_state)
     return lambda: float(age)

@@ -57,7 +57,8 @@ def bucket_middles(buckets: NDArray[np.int16]) -> Floats:
 def _add_up(keys: NDArray[np.integer[Any]], counts: Ints, size: int) -> tuple[Ints, Ints]:
     """Of the keys from 0 up to `size`, those that have counts, and their sums."""
     table = np.zeros(size, np.int64)
-    np.add.at(table, keys, counts)
+    # The view is for arrays from Numba's cache. Their dtype is a copy of NumPy's, which makes `at` 40 times slower.
+    np.add.at(table, keys, counts.view(counts.dtype.type))
     (occupied,) = (table != 0).nonzero()
     return occupied, table[occupied]
 
@@ -94,23 +95,21 @@ class Sketches:
             occupied, sums = tally(buckets, counts)
             return cls(occupied, sums, Runs(np.array([0, len(sums)])))
         # Each run gets a row of counters, with a column for each bucket that occurs in any run.
-        slots = np.add(buckets, _REACH, dtype=np.intp)
-        occurs = np.zeros(2 * _REACH, np.bool_)
-        occurs[slots] = True
-        (columns,) = occurs.nonzero()
+        occurs = np.zeros(2 * _REACH, np.bool_)  # negative buckets count from the end
+        occurs[buckets] = True
+        columns = (np.flatnonzero(np.roll(occurs, _REACH)) - _REACH).astype(np.int16)
         column_of = np.zeros(2 * _REACH, np.intp)
         column_of[columns] = np.arange(len(columns))
-        named = (columns - _REACH).astype(np.int16)
         width = max(len(columns), 1)
-        parts = [cls(named[:0], counts[:0], Runs.of_lengths([]))]
+        parts = [cls(columns[:0], counts[:0], Runs.of_lengths([]))]
         for first, end in pairwise([*range(0, len(runs.starts), _TABLE // width), len(runs.starts)]):
             entries = slice(runs.bounds[first], runs.bounds[end])
             rows = np.arange(end - first + 1) * width
-            keys = column_of.take(slots[entries])
+            keys = column_of.take(buckets[entries])
             keys += rows[:-1].repeat(np.diff(runs.bounds[first : end + 1]))
             keys, sums = _add_up(keys, counts[entries], rows[-1])
             found = Runs(keys.searchsorted(rows))
-            parts.append(cls(named.take(keys - found.spread(rows[:-1])), sums, found))
+            parts.append(cls(columns.take(keys - found.spread(rows[:-1])), sums, found))
         return cls.joined(parts)
 
     def take(self, places: Ints) -> Sketches:
@@ -132,11 +131,15 @@ class Sketches:
 
     def counts_under(self, cuts: Ints) -> Ints:
         """For each sketch and each of some rising buckets, the count of the lower buckets."""
-        # Each sketch is shifted past the one before it, so that one search serves them all.
-        shifts = np.arange(len(self.runs.starts)) * (2 * _REACH)
-        shifted = self.runs.spread(shifts)
-        shifted += self.buckets
-        running = self.running_counts()
-        under: Ints = running.take(shifted.searchsorted(shifts[:, None] + cuts))
-        under -= running[self.runs.starts, None]
-        return under
+        buckets, runs = self.buckets, self.runs
+        # Only the cuts among the buckets need a search. Each sketch is shifted past the last, so that one serves all.
+        first, end = cuts.searchsorted([buckets.min(initial=_REACH), buckets.max(initial=-_REACH)], side="right")
+        dtype = np.min_scalar_type(-2 * _REACH * (len(runs.starts) + 1))
+        shifts = np.arange(len(runs.starts), dtype=dtype) * (2 * _REACH)
+        shifted = runs.spread(shifts)
+        shifted += buckets
+        places = shifted.searchsorted(shifts[:, None] + cuts[first:end].astype(dtype))
+        between = Runs(np.append(np.column_stack([runs.starts, places]), len(buckets))).reduce(np.add, self.counts)
+        under = np.zeros((len(runs.starts), places.shape[1] + 2), np.int64)
+        between.reshape(-1, places.shape[1] + 1).cumsum(axis=1, out=under[:, 1:])
+        return under[:, (np.arange(len(cuts)) - first + 1).clip(0, places.shape[1] + 1)]

@@ -45,7 +45,8 @@ def float32_edges(edges: Floats) -> NDArray[np.float32]:
     """Edges rounded up, so that a float32 reaches one exactly when it reaches the original."""
     with np.errstate(over="ignore"):
         narrow = np.maximum(edges, -FLOAT32_MAX).astype(np.float32)
-        return np.where(narrow < edges, np.nextafter(narrow, np.float32(np.inf)), narrow)
+        np.nextafter(narrow, np.float32(np.inf), out=narrow, where=narrow < edges)
+    return narrow
 
 
 def split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -184,8 +184,8 @@ def cells(
     tensors: Sequence[torch.Tensor], rows: Sequence[Sequence[int]], edges: Floats, transfer: Transfer
 ) -> Deferred[Ints]:
     """Count each tensor's finite values between the edges of its `rows`; the last cell has no upper edge."""
-    starts = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    flat = np.array([row for wanted in rows for row in wanted], np.int64)
+    starts = Runs.of_lengths(list(map(len, rows))).bounds
+    flat = np.fromiter(chain.from_iterable(rows), np.int64)
     narrow, result = float32_edges(edges), np.zeros(edges.shape, np.int64)
     _run(lambda share: kernels.count_cells(share, starts, flat, narrow, result), _shares(tensors, 2), tensors)
     return lambda: result
