@@ -6,17 +6,19 @@ from collections import deque
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from observer.measure.batch import batch_of
 from observer.measure.meter import Meter
 from observer.measure.transfer import Deferred, Transfer, stream_of
 from observer.measure.units import Signs
-from observer.summary import Summary
+from observer.summary import NamedSummaries, Summaries, Summary
 
 if TYPE_CHECKING:
     from observer.measure.backends.triton.tables import Tables
 
+MOST_UNMERGED = 256  # summaries on the host; merging many takes little longer than merging two
 MAX_WAITING_BYTES = 16 << 20  # of results on a device; a step with many micro-batches sends them early
 
 Totals = tuple[dict[Any, Summary], dict[Any, Signs | None]]
@@ -36,6 +38,7 @@ class Activations:
         self._waiting: deque[Deferred[list[tuple[Any, Summary]]]] = deque()  # summaries by name and scale
         self._sent = 0  # how many of those have left their device
         self._summaries: dict[Hashable, Summary] = {}
+        self._arrived: list[tuple[Hashable, Summary, float]] = []  # with the factor that undoes their scale
         self._signs: dict[tuple[Hashable, int, torch.device], torch.Tensor] = {}  # by name and number of units
         self._without_units: set[Hashable] = set()
 
@@ -76,13 +79,25 @@ class Activations:
             self._collect(self._sent)
 
     def _collect(self, count: int) -> None:
-        """Merge the oldest results that wait."""
+        """Take in the oldest results that wait."""
         self._sent = 0
         for _ in range(count):
-            for (name, scale), scaled in self._waiting.popleft()():
+            for (name, scale), summary in self._waiting.popleft()():
                 if (divisor := scale()) > 0:
-                    summary = scaled.scaled(1 / divisor)
-                    self._summaries[name] = self._summaries[name] + summary if name in self._summaries else summary
+                    self._arrived.append((name, summary, 1 / divisor))
+        if len(self._arrived) >= MOST_UNMERGED:
+            self._merge()
+
+    def _merge(self) -> None:
+        by_name: dict[Any, list[int]] = {}
+        known = dict.fromkeys(name for name, _, _ in self._arrived if name in self._summaries)
+        parts = [(name, self._summaries[name], 1.0) for name in known] + self._arrived
+        for place, (name, _, _) in enumerate(parts):
+            by_name.setdefault(name, []).append(place)
+        unscaled = Summaries.of(summary for _, summary, _ in parts).scaled(np.array([factor for *_, factor in parts]))
+        merged = NamedSummaries.merged(unscaled, by_name)
+        self._summaries.update(zip(merged.names, merged.summaries, strict=True))
+        self._arrived = []
 
     def send(self) -> Deferred[Totals]:
         """Summaries and signs by name. A name whose tensors do not all have the same units has None for its signs."""
@@ -93,6 +108,7 @@ class Activations:
 
         def finish() -> Totals:
             self._collect(len(self._waiting))
+            self._merge()
             parts = [(name, receive()) for name, receive in single] + [pair for pairs in marked for pair in pairs()]
             totals: dict[Hashable, Signs | None] = dict.fromkeys(self._without_units)
             for name, signs in parts:

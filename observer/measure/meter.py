@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, repeat
-from operator import is_not
+from operator import attrgetter, eq, is_not
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Tensors = Sequence[torch.Tensor | None]
 T = TypeVar("T")
+_SHAPE = attrgetter("shape")
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -141,7 +142,7 @@ def _paired(moments: Moments) -> Moments | None:
     gradients, seconds = batch_of(moments.gradients), batch_of(moments.seconds)
     if not (gradients and seconds) or gradients.layout._replace(offsets=b"") != seconds.layout._replace(offsets=b""):
         return None
-    is_alike = all(map(torch.Tensor.is_same_size, gradients, seconds))
+    is_alike = all(map(eq, map(_SHAPE, gradients), map(_SHAPE, seconds)))
     return moments._replace(gradients=gradients, seconds=seconds) if is_alike else None
 
 
@@ -291,6 +292,9 @@ class Meter:
 
     def shapes(self, parameters: Tensors) -> list[tuple[int, ...] | None]:
         """The shape of each whole parameter; None for one without data."""
+        weights: Sequence[Any] = parameters
+        if set(map(type, weights)) == {torch.nn.Parameter} and not any(map(attrgetter("is_meta"), weights)):
+            return list(map(_SHAPE, weights))
         return [weight.shape if weight is not None and holds_data(weight) else None for weight in parameters]
 
     def locate(self, index: int, places: Ints) -> Ints:

@@ -48,7 +48,10 @@ class Grouping(Protocol):
 def members_of(groups: Grouping, chosen: NDArray[np.bool_]) -> tuple[Ints, Runs]:
     """The members of some groups, end to end."""
     flat, starts = groups.index
-    runs, entries = Runs(np.append(starts, len(flat))).take(chosen)
+    runs = Runs(np.append(starts, len(flat)))
+    if chosen.all():
+        return flat, runs
+    runs, entries = runs.take(chosen)
     return flat[entries], runs
 
 

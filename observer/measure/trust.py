@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from observer.measure.optimizers import states_of
-from observer.summary import Floats, Mask, Summary
+from observer.summary import Floats, Mask, Summaries, Summary
 
 # These divide each value's step by the size of its own gradients. A subclass may move in any way.
 NORMALISING = (torch.optim.Adam, torch.optim.AdamW)
@@ -25,11 +25,13 @@ def is_plain_sgd(optimizer: Optimizer) -> bool:
     return type(optimizer) is torch.optim.SGD
 
 
-def _effective_count(summary: Summary) -> float:
-    """The number of values of equal size that would have the same second and fourth moments."""
-    squares = np.where(summary.buckets == 0, 0.0, summary.midpoints()) ** 2
-    fourth = float(summary.counts @ squares**2)
-    return float(summary.counts @ squares) ** 2 / fourth if fourth else 0.0
+def _effective_counts(summaries: Summaries) -> Floats:
+    """The numbers of values of equal size that would have the same second and fourth moments."""
+    sketches = summaries.sketches
+    squares = np.where(sketches.buckets == 0, 0.0, summaries.midpoints()) ** 2
+    second, fourth = (sketches.runs.reduce(np.add, sketches.counts * powers) for powers in (squares, squares**2))
+    counts: Floats = second**2 / np.where(fourth > 0, fourth, np.inf)
+    return counts
 
 
 class Trust:
@@ -73,8 +75,8 @@ class Trust:
         if summaries is None:
             by_itself &= self._earned
         else:
-            for place in np.flatnonzero(by_itself).tolist():
-                by_itself[place] = _effective_count(summaries[place]) >= FEWEST_EFFECTIVE
+            places = np.flatnonzero(by_itself)
+            by_itself[places] = _effective_counts(Summaries.of(summaries).take(places)) >= FEWEST_EFFECTIVE
         return (by_guide | by_itself) & ~self._under_other
 
     def learn(self, *, sound: Mask, unsound: Mask, still: Mask) -> None:

@@ -22,13 +22,10 @@ def _age(optimizer: Optimizer, step: StepView) -> Callable[[], float]:
     import torch
 
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-    counters = [state.get("step") for state in states]
+    counters: list[Any] = [state.get("step") for state in states]
     if tensors := list(compress(counters, map(isinstance, counters, repeat(torch.Tensor)))):
         if len(set(map(torch.Tensor.get_device, tensors))) > 1:
             tensors = [tensor for tensor in tensors if tensor.device == tensors[0].device]
-        if tensors[0].is_cpu and not tensors[0].dim():  # reading them is quicker than stacking them
-            most = max(map(float, tensors))
-            return lambda: most
         return step.transfer.number(torch.stack(tensors).max())
     has_state = any(value is not None for state in states for value in state.values())
     age = max((counter for counter in counters if isinstance(counter, int | float)), default=has_state)

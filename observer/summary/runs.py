@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,7 +15,8 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 
-class Runs(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Runs:
     """Where each list lies in the array. A run may be empty."""
 
     bounds: Ints  # run k goes from `bounds[k]` up to `bounds[k + 1]`; the first bound is 0
@@ -28,9 +31,13 @@ class Runs(NamedTuple):
     def starts(self) -> Ints:
         return self.bounds[:-1]
 
-    @property
+    @cached_property
     def lengths(self) -> Ints:
         return self.bounds[1:] - self.bounds[:-1]
+
+    @cached_property
+    def _are_all_filled(self) -> bool:
+        return bool(self.lengths.all())
 
     def spread(self, values: ArrayLike) -> NDArray[Any]:
         """One value for each run, repeated for each of its entries."""
@@ -42,7 +49,9 @@ class Runs(NamedTuple):
 
     def reduce(self, operation: np.ufunc, values: NDArray[Any], empty: float = 0) -> NDArray[Any]:
         """Each run's values reduced by an operation such as `np.add`; `empty` for a run without any."""
-        filled = self.bounds[1:] > self.starts
+        if self._are_all_filled:
+            return operation.reduceat(values, self.starts)
+        filled = self.lengths > 0
         reduced = np.full(len(filled), empty, values.dtype)
         reduced[filled] = operation.reduceat(values, self.starts[filled])
         return reduced

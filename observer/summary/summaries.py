@@ -289,6 +289,11 @@ class Summaries(Sequence[Summary]):
             stds: Floats = self.spreads * np.sqrt(self.sizes / np.maximum(self.sizes - 1, 1))
         return stds
 
+    def midpoints(self) -> Floats:
+        """The `Summary.midpoints` of them all, end to end."""
+        spread = self.sketches.runs.spread
+        return np.clip(bucket_middles(self.sketches.buckets), spread(self.lows), spread(self.highs))
+
     def narrow_shares(self) -> Floats:
         """For each summary and each of `NARROW_FORMATS`, the shares that underflow and overflow."""
         reached = self.sketches.counts_under(_NARROW_CUTS)[:, _CUT_ORDER.reshape(2, -1, 2)]
@@ -300,10 +305,11 @@ class Summaries(Sequence[Summary]):
 
     def scaled(self, factors: Floats) -> Summaries:
         """As `Summary.scaled`, with a factor for each."""
+        if (factors == 1).all():
+            return self
         old, spread = self.sketches, self.sketches.runs.spread
         with np.errstate(all="ignore"):
-            midpoints = np.clip(bucket_middles(old.buckets), spread(self.lows), spread(self.highs))
-            buckets = np.where(spread(factors == 1), old.buckets, bucket_of(midpoints * spread(factors)))
+            buckets = np.where(spread(factors == 1), old.buckets, bucket_of(self.midpoints() * spread(factors)))
             return replace(
                 self,
                 lows=self.lows * factors,

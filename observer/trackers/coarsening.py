@@ -12,7 +12,7 @@ import numpy as np
 
 from observer.record.data import SCALAR, TOTAL, Figures, StepRecord
 from observer.record.metrics import Metric, describe
-from observer.summary import Ints, Summary
+from observer.summary import Ints, NamedSummaries
 from observer.trackers.protocol import Limits
 
 if TYPE_CHECKING:
@@ -78,7 +78,8 @@ def coarse_record(record: StepRecord, groups: Groups, metrics: Sequence[Metric])
     names = set(groups.names)
     for signal, summaries in record.summaries.items():
         if not names.issuperset(summaries):
-            merged = {name: Summary.merge(parts) for name, parts in _gather(summaries, groups).items()}
+            places = _gather(dict(zip(summaries, range(len(summaries)), strict=True)), groups)
+            merged = NamedSummaries.merged(NamedSummaries.of(summaries).summaries, places)
             record.summaries[signal] = merged
             record.figures.update(describe(signal, merged))
     for metric in (metric for metric in metrics if metric.by_block):

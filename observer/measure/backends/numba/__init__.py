@@ -159,13 +159,12 @@ def fold(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
 def summaries(tensors: Sequence[torch.Tensor], transfer: Transfer) -> Deferred[Summaries]:
     """Each tensor's summary."""
     results = _run(kernels.summarize, _shares(tensors, 2), tensors)
-    parts = []
-    for share, (tallies, figures, buckets, counts) in results:
-        zeros, nans, infs, ends = tallies.T
-        sketches = Sketches(buckets, counts, Runs(np.append(0, ends)))
-        parts.append(Summaries.measured((share[:, 1], zeros, nans, infs), figures.T, sketches))
-    owners = np.concatenate([share[:, 3] for share, _ in results])
-    result = Summaries.joined(parts).merged(Runs.of_lengths(np.bincount(owners)))
+    columns = zip(*((share, *result) for share, result in results), strict=True)
+    pieces, tallies, figures, buckets, counts = (np.concatenate(parts) if parts[1:] else parts[0] for parts in columns)
+    zeros, nans, infs, lengths = tallies.T
+    sketches = Sketches(buckets, counts, Runs.of_lengths(lengths))
+    by_piece = Summaries.measured((pieces[:, 1], zeros, nans, infs), figures.T, sketches)
+    result = by_piece if len(pieces) == len(tensors) else by_piece.merged(Runs.of_lengths(np.bincount(pieces[:, 3])))
     return lambda: result
 
 

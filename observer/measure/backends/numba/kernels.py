@@ -170,7 +170,7 @@ def _drain_few(
 
 @kernel
 def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
-    """For each piece (zeros, nans, infs, end of its sketch) and (min, max, mean, spread); then the sketches.
+    """For each piece (zeros, nans, infs, length of its sketch) and (min, max, mean, spread); then the sketches.
 
     The extremes mean nothing unless a value is finite, and the moments unless all are.
     Neighbouring pieces of one tensor share a sketch, which the last of them gets. So memory does not grow with it.
@@ -196,11 +196,11 @@ def summarize(pieces: Ints) -> tuple[Ints, Floats, NDArray[np.int16], Ints]:
         counted, largest = counted + finite, max(largest, abs(low), abs(high)) if finite else largest
         if index + 1 == len(pieces) or pieces[index + 1, 3] != pieces[index, 3] or counted >= MOST_COUNTED:
             if counted == finite == length and length <= FEW_VALUES:
-                used += _drain_few(table, address, length, kind, marks, buckets[used:], counts[used:])
+                tallies[index, 3] = _drain_few(table, address, length, kind, marks, buckets[used:], counts[used:])
             else:
-                used += _drain(table, largest, counted, buckets[used:], counts[used:])
+                tallies[index, 3] = _drain(table, largest, counted, buckets[used:], counts[used:])
             counted, largest = 0, 0.0
-        tallies[index, 3] = used
+        used += tallies[index, 3]
         figures[index, 0], figures[index, 1] = low, high
         figures[index, 2], figures[index, 3] = mean, np.sqrt(deviations / length)
     return tallies, figures, buckets[:used].copy(), counts[:used].copy()
