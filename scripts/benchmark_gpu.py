@@ -1,7 +1,4 @@
-"""Runs the GPU tests, and then measures what the library costs on a GPU. It downloads nothing.
-
-Without a GPU it gives the one table that needs none: the host's time.
-"""
+"""Runs the GPU tests, and then measures what the library costs on a GPU. It downloads nothing."""
 
 from __future__ import annotations
 
@@ -21,6 +18,7 @@ import peft
 import torch
 import transformers
 import wandb
+from benchmark_host import EVERY, WARM_UP, log_norms_by_hand
 from timing import machine, print_table, run_tables, side_by_side, verdict
 from torch import nn
 
@@ -30,8 +28,6 @@ from observer.errors import ErrorPolicy
 from observer.measure.meter import Meter
 from observer.measure.transfer import Transfer
 
-EVERY = 50
-WARM_UP = 3 * EVERY  # steps, after which the recorder has sent its first burst of W&B rows
 TESTS = [Path(__file__).parents[1] / "tests/measure" / name for name in ("test_triton.py", "test_transfer.py")]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Loss = Callable[[], torch.Tensor]
@@ -93,29 +89,11 @@ class Workloads:
         return model.to(memory_format=torch.channels_last), lambda: model(images, labels=labels).loss
 
 
-def log_norms_by_hand(named: dict[str, nn.Parameter]) -> None:
-    norms = torch.stack(torch._foreach_norm([parameter.grad for parameter in named.values()])).tolist()
-    wandb.log(dict(zip(named, norms, strict=True)), commit=False)
-
-
-@torch.no_grad()
-def three_norms_by_hand(weights: list[nn.Parameter], earlier: list[torch.Tensor]) -> list[float]:
-    """The figures of the recorder's ordinary step, with nothing checked, recorded or logged."""
-    torch._foreach_sub_(earlier, weights)
-    norms = torch.stack(torch._foreach_norm([*(weight.grad for weight in weights), *weights, *earlier]))
-    torch._foreach_copy_(earlier, weights)
-    return norms.tolist()
-
-
 def observing(way: str, model: nn.Module, optimizer: torch.optim.Optimizer, stack: ExitStack) -> Callable[..., None]:
     """What a way of observing calls after each backward pass, with the loss."""
     if way == "norms by hand":
         named = {f"norm/{name}": weight for name, weight in model.named_parameters() if weight.requires_grad}
         return lambda loss: log_norms_by_hand(named)
-    if way == "three norms, unlogged":
-        weights = list(model.parameters())
-        earlier = [weight.detach().clone() for weight in weights]
-        return lambda loss: three_norms_by_hand(weights, earlier)
     if way == "wandb.watch":
         wandb.watch(model, log="all", log_freq=EVERY)
         stack.callback(wandb.unwatch, model)
@@ -123,6 +101,9 @@ def observing(way: str, model: nn.Module, optimizer: torch.optim.Optimizer, stac
         return lambda loss: None
     options = {"with activations": {"activations": True}, "wait=False": {"wait": False}}.get(way, {})
     observer = stack.enter_context(Observer(model, optimizer, every=EVERY, strict=True, **options))
+    if way == "watch()":
+        observer.watch()
+        return lambda loss: None
     return observer.step if way in ("recorder", "with activations") else lambda loss: observer.log_gradient_norm()
 
 
@@ -146,12 +127,20 @@ def step_times(model: nn.Module, loss: Loss, way: str, steps: int) -> np.ndarray
 
 
 def added_step_time(workloads: Workloads, steps: int) -> None:
-    ways = ("recorder", "with activations", "log_gradient_norm()", "wait=False", "norms by hand", "wandb.watch")
+    ways = (
+        "recorder",
+        "watch()",
+        "with activations",
+        "log_gradient_norm()",
+        "wait=False",
+        "norms by hand",
+        "wandb.watch",
+    )
     models = {
-        "GPT, 6 x 384": (workloads.small_gpt, 5),
+        "GPT, 6 x 384": (workloads.small_gpt, 3),
         "GPT-2": (workloads.gpt2, 1),
         "GPT-2, compiled": (workloads.compiled_gpt2, None),
-        "Llama 1.2B": (workloads.llama, 2),
+        "Llama 1.2B": (workloads.llama, 1),
         "its LoRA": (workloads.lora, 1),
         "ResNet-50": (workloads.resnet, 1),
     }
@@ -249,59 +238,9 @@ def kernel_times(workloads: Workloads) -> None:
     print_table(("Device time in reads, on GPT-2", "Norms", "Summaries", "Bins of each tensor and the total"), table)
 
 
-def host_seconds(model: nn.Module, loss: Loss, way: str, steps: int) -> np.ndarray:
-    """The time spent observing each step, after the warm-up."""
-    optimizer, stamps = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
-
-    def stamp(*_: object) -> None:
-        stamps.append(time.perf_counter())
-
-    optimizer.register_step_post_hook(stamp)  # before the Observer's, which come with its first step
-    with ExitStack() as stack:
-        observe = observing(way, model, optimizer, stack)
-        for _ in range((WARM_UP if way == "recorder" else 5) + steps):
-            optimizer.zero_grad()
-            (value := loss()).backward()
-            stamp()
-            observe(value)
-            with optimizer.register_step_pre_hook(stamp):  # after the Observer's
-                optimizer.step()
-            wandb.log({"loss": value.item()})  # rows of ours may leave with it
-            stamp()
-    start, paused, resumed, end = np.reshape(stamps, (-1, 4))[-steps:].T
-    return paused - start + end - resumed
-
-
-def host_time(steps: int, rounds: int = 3) -> None:
-    """On a Llama so narrow that all the time of observing it is the host's.
-
-    The recorder's rows are rationed by the clock, so each way has a loop to itself. The loops run alternately.
-    """
-    aims = {"recorder": 0.6, "log_gradient_norm()": 1.1, "wait=False": 1.1}
-    aims |= {"three norms, unlogged": None, "norms by hand": None}
-    threads, (model, loss) = torch.get_num_threads(), on_tokens(llama(8, 32, 2, 32, tied=False), 1, 4)
-    torch.set_num_threads(1)
-    idle = np.median(host_seconds(model, loss, "plain", 20))  # the optimizer's own wrapper, and the loss's row
-    seconds = np.array([[host_seconds(model, loss, way, steps) for way in aims] for _ in range(rounds)]) - idle
-    torch.set_num_threads(threads)
-    means, table = seconds.mean(axis=2), []
-    for column, (way, aim) in enumerate(aims.items()):
-        ratios = means[:, column] / means[:, -1]
-        figures = (np.median(pick(seconds[:, column], axis=1)) for pick in (np.mean, np.median, np.max))
-        table.append(
-            (
-                way,
-                *(f"{figure * 1e3:.1f} ms" for figure in figures),
-                f"{np.median(ratios):.2f} ({ratios.min():.2f}-{ratios.max():.2f})",
-                f"at most {aim}: {verdict(np.median(ratios) <= aim)}" if aim else "",
-            )
-        )
-    print_table(("Host time of a step, 291 tensors", "Mean", "Median", "Slowest", "Over norms by hand", "Aim"), table)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("steps", "calls", "kernels", "host"), help="one table, without the tests")
+    parser.add_argument("--only", choices=("steps", "calls", "kernels"), help="one table, without the tests")
     parser.add_argument("--intervals", type=int, default=2, help=f"of {EVERY} steps, to time in each loop on a GPU")
     parser.add_argument("--tiny", action="store_true", help="try the script on tiny models, with or without a GPU")
     options = parser.parse_args()
@@ -310,12 +249,9 @@ def main() -> None:
         "steps": partial(added_step_time, workloads, steps),
         "calls": partial(single_calls, workloads),
         "kernels": partial(kernel_times, workloads),
-        "host": partial(host_time, EVERY),
     }
     if DEVICE == "cpu" and not options.tiny:
-        if options.only not in (None, "host"):
-            parser.error(f"the table {options.only!r} needs a GPU, and torch finds none")
-        options.only = "host"
+        parser.error("torch finds no GPU. --tiny tries the script out, and benchmark_host.py measures the host's time")
     warnings.simplefilter("ignore", AlertWarning)
     transformers.logging.set_verbosity_error()
     print(f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'No GPU'}; {machine()}; torch {torch.__version__}")
