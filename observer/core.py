@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -23,11 +23,12 @@ from observer.forward.hooks import is_capturing
 from observer.health import Monitor, Thresholds
 from observer.loop import lifetime
 from observer.loop.alerting import Alerting
-from observer.loop.count import CallCount
+from observer.loop.continuity import Continuity
 from observer.loop.delivery import Delivery
+from observer.loop.modes import Mode, Note
 from observer.loop.recorder import Recorder
 from observer.loop.schedule import Schedule
-from observer.loop.timeline import Driver, Mode, Note, Timeline
+from observer.loop.timeline import Driver, Timeline
 from observer.loop.verdict import Verdicts
 from observer.measure.eager import eager
 from observer.model.matching import Classes, Targets
@@ -36,24 +37,14 @@ from observer.ranks import is_main_rank
 from observer.record import site
 from observer.record.data import Alert, Snapshot
 from observer.record.inlet import Inlet
-from observer.record.metrics import CALL_AXIS, RECORDER_AXIS, named
 from observer.signals.base import Options
 from observer.trackers.charts import Charts
 from observer.trackers.protocol import Sink
 from observer.trackers.sink import SinkTracker
-from observer.trackers.wandb import WandbTracker, runs
+from observer.trackers.wandb import WandbTracker
 
-STATE_VERSION = 2
 T = TypeVar("T")
 P = ParamSpec("P")
-
-
-class _Earlier(NamedTuple):
-    """What is left of an Observer that a later `watch()` has closed."""
-
-    optimizers: weakref.WeakSet[Any]
-    host: object
-    state: dict[str, Any]
 
 
 def _kept(value: Any) -> Any:
@@ -234,7 +225,6 @@ class Observer:
         metrics = [metric for signal in enabled for metric in signal.metrics]
         settings = checks.checked_config(config)
         self._errors = errors
-        self._name = name
         self._directory = path
         sender = f"observer ({name})" if name else "observer"
         self._wandb = WandbTracker(errors, run, commit=commit, sender=sender, is_expected=not sinks)
@@ -253,10 +243,9 @@ class Observer:
         this = weakref.proxy(self)
         self._calls = Calls(self._timeline, lambda: this.function_mapping, wait=wait)
         self._report = report
-        self._is_new = True
-        self._earlier: _Earlier | None = None
         self._following = Following(self._timeline)
         self._lifetime = lifetime.Lifetime(self._timeline, self._record, self._charts, self._wandb)
+        self._continuity = Continuity(self._lifetime, name)
         self._lifetime.undo.callback(self._following.close)
         self._join_run()
         self._following.refresh()
@@ -265,22 +254,7 @@ class Observer:
 
     def _join_run(self) -> None:
         lifetime.end_dropped()
-        self._listen()
-
-    def _before_step(self) -> None:
-        self._continue_earlier()
-        self._listen()
-
-    def _listen(self) -> None:
-        """Listen to the W&B run. If that was resumed and we were not, count on from the steps that it has."""
-        schedule = self._recorder.schedule
-        if (run := self._lifetime.join_run()) is not None and self._is_new and schedule.last_step is None:
-            with self._errors.guard("log to W&B"):
-                summary = runs.resumed_summary(run)
-                count = self._timeline.count
-                schedule.next_step = runs.step_after(summary.get(named(self._name, RECORDER_AXIS)))
-                count.step = count.step or runs.step_after(summary.get(named(self._name, CALL_AXIS)))
-        self._is_new &= run is None
+        self._continuity.join_run()
 
     @property
     def alerts(self) -> list[Alert]:
@@ -360,37 +334,16 @@ class Observer:
         self._join_run()
         self._take_over()
         self._timeline.owner = self
+        self._timeline.before_step = self._continuity.before_step
         self._following.watch(mode)
 
     def _take_over(self) -> None:
         """Close the Observers that watch the same under our name, as when a notebook's cell runs again."""
         for earlier in list(lifetime.OPEN) if self._directory is None else ():
             other = earlier.timeline.owner
-            if isinstance(other, Observer) and other is not self and other._name == self._name and self._is_like(other):
+            if isinstance(other, Observer) and self._continuity.replaces(other._continuity):
                 other.close()
-                self._earlier = _Earlier(
-                    weakref.WeakSet(other._observed.optimizers()), other._record.host, other.state_dict()
-                )
-        if self._observed.has_given_optimizers():
-            self._continue_earlier()
-
-    def _continue_earlier(self) -> None:
-        """Go on with the record of the Observer that we took over from, if its optimizer trains on in the same run."""
-        earlier = self._earlier
-        self._earlier = None
-        if earlier is None or earlier.host != self._wandb.host() or self._recorder.schedule.last_step is not None:
-            return
-        if not earlier.optimizers.isdisjoint(self._observed.optimizers()):
-            self._load(earlier.state)
-
-    def _is_like(self, other: Observer) -> bool:
-        ours = self._observed
-        theirs = other._observed
-        if other._timeline.mode is not Mode.WATCHED:
-            return False
-        if ours.has_given_optimizers():
-            return not set(ours.optimizers()).isdisjoint(theirs.optimizers())
-        return theirs.is_searching and ours.model in (None, theirs.model)
+                self._continuity.take_over(other._continuity)
 
     @eager
     def snapshot(self, *, signals: Sequence[str] | None = None) -> Snapshot:
@@ -405,33 +358,13 @@ class Observer:
     @eager
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs, as plain Python values. The record is flushed up to here."""
-        self._timeline.catch_up()
-        return {
-            "version": STATE_VERSION,
-            "next_call_step": self._timeline.count.next_step,
-            **self._recorder.state_dict(),
-            "record": self._record.state_dict(),
-            "charts": self._charts.state_dict(),
-        }
+        return self._continuity.state_dict()
 
     @eager
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a checkpoint. The steps that follow replace those recorded after it."""
         self._check_open()
-        if not isinstance(state, dict) or not {"version", "record"} <= state.keys():
-            raise SetupError("This is not the result of Observer.state_dict().")
-        if state["version"] > STATE_VERSION:
-            raise SetupError(f"This state has version {state['version']}, which needs a newer torch-observer.")
-        self._timeline.finish_steps()
-        self._load(state)
-
-    def _load(self, state: dict[str, Any]) -> None:
-        self._recorder.load_state_dict(state)
-        self._timeline.count = CallCount(state["next_call_step"])
-        self._charts.load_state_dict(state.get("charts", {}))
-        step = state["next_call_step" if state["last_step"] is None else "next_step"]
-        self._record.resume(state["record"], step, state["last_step"])
-        self._is_new = False
+        self._continuity.load_state_dict(state)
 
     @eager
     def close(self) -> None:

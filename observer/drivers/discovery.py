@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from observer.measure.optimizers import held_by, layers_of
+from observer.model.stages import SCHEDULE, stages_of
 from observer.model.tree import shards_of_gathered
 
 MOST_NODES = 200_000  # of a loss's graph
@@ -26,7 +27,9 @@ def callers(word: str = "") -> list[Any]:
 def instances_of(kind: type | tuple[str, str]) -> list[Any]:
     """The live objects of a class, which may be given by its module and name. `gc.freeze()` hides older ones."""
     base = getattr(sys.modules.get(kind[0]), kind[1], None) if isinstance(kind, tuple) else kind
-    kinds = [] if base is None else [base]
+    if base is None:
+        return []
+    kinds = [base]
     for known in kinds:
         kinds += type.__subclasses__(known)
     wanted = set(kinds)
@@ -49,6 +52,17 @@ def live_optimizers() -> list[Optimizer]:
     """Those that step by themselves, rather than through one that they wrap."""
     optimizers = (each for each in instances_of(Optimizer) if "param_groups" in vars(each) and "state" in vars(each))
     return [optimizer for optimizer in optimizers if layers_of(optimizer)[-1] is optimizer]
+
+
+def schedules_holding(tensors: Iterable[Any]) -> list[Any]:
+    """The pipelines' schedules whose stages have any of these parameters."""
+    wanted = set(map(id, tensors))
+
+    def holds(stage: Any) -> bool:
+        modules = list(stage.submod.modules())
+        return not wanted.isdisjoint([*map(id, stage.submod.parameters()), *shards_of_gathered(modules)])
+
+    return [schedule for schedule in instances_of(SCHEDULE) if any(map(holds, filter(None, stages_of(schedule))))]
 
 
 class Network(NamedTuple):

@@ -16,7 +16,8 @@ from observer.drivers.optimizer import OptimizerDriver
 from observer.drivers.pipeline import PipelineDriver
 from observer.drivers.scaler import ScalerDriver
 from observer.drivers.search import Search
-from observer.loop.timeline import Driver, Mode, Timeline
+from observer.loop.modes import Mode
+from observer.loop.timeline import Driver, Timeline
 from observer.measure.eager import eager
 from observer.model.stages import Stages
 
@@ -112,7 +113,13 @@ class Following:
         if optimizer in self._foreign or "any optimizer" not in self._attached:
             return False
         with self._timeline.errors.guard("find the model and its optimizers"):
-            if self._search.offer(optimizer, is_watching=self._timeline.is_watching):
+            timeline = self._timeline
+            model = self._observed.model
+            if self._search.offer(
+                optimizer, is_watching=timeline.is_watching, has_recorded=timeline.recorder.has_begun
+            ):
+                if model is not None and model is not self._observed.model:
+                    timeline.collector.passes.use(None)
                 self.update()
                 return True
         self._foreign.add(optimizer)

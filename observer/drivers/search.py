@@ -15,6 +15,7 @@ from observer.drivers import discovery
 from observer.drivers.discovery import Network, holds_any
 from observer.measure.optimizers import held_by
 from observer.model.observed import Observed
+from observer.model.stages import stages_of
 from observer.model.tree import Tree
 
 # Another network that has an optimizer is taken to train beside the first, as a GAN's two do. It is left out again if
@@ -56,6 +57,12 @@ class Search:
         """Take for the model whatever holds these parameters and has an optimizer."""
         observed = self._observed
         gc.collect()  # Models of earlier runs may still be waiting for it.
+        if schedules := discovery.schedules_holding(tensors):
+            # The stages make their passes at different moments, so they can first meet as their optimizers step.
+            if not any(caller is schedule for caller in discovery.callers() for schedule in schedules):
+                observed.assign("model", stages_of(schedules[0]))
+                self.find_optimizers()
+            return
         live = discovery.live_networks()
         optimizers = observed.optimizers() or discovery.live_optimizers()
         networks = discovery.covering(live, tensors)
@@ -117,9 +124,17 @@ class Search:
         for name, optimizers in self._on_probation.items():
             optimizers += [each for each in observed.found if holds_any(each, self._networks[name].parameters)]
 
-    def offer(self, optimizer: Optimizer, *, is_watching: bool) -> bool:
+    def offer(self, optimizer: Optimizer, *, is_watching: bool, has_recorded: bool) -> bool:
         """An optimizer that we do not follow is about to step. Returns whether we follow it from now on."""
         observed = self._observed
+        if self._networks and not (
+            observed.found or has_recorded or holds_any(optimizer, map(id, observed.parameters()))
+        ):
+            # The model that we found has only been tried out.
+            observed.assign("model", None)
+            self._networks = {}
+            self._on_probation = {}
+            self.has_listed_optimizers = False
         if observed.model is None and is_watching:
             self.take_parameters_of([optimizer])
         model = observed.model

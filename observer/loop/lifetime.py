@@ -16,7 +16,8 @@ from weakref import WeakSet
 
 import torch
 
-from observer.loop.timeline import Mode, Timeline
+from observer.loop.modes import Mode
+from observer.loop.timeline import Timeline
 from observer.measure.eager import eager
 from observer.measure.functions import is_number
 from observer.ranks import is_main_rank
@@ -52,10 +53,10 @@ class Lifetime:
         self.timeline = timeline
         self.undo = ExitStack()  # of every hook and patch
         self.number = next(_NUMBERS)  # The ranks of a sharded model must end their Observers in one order.
-        self._wandb = wandb
+        self.wandb = wandb
         self._errors = timeline.errors
-        self._record = record
-        self._charts = charts
+        self.record = record
+        self.charts = charts
         self._is_finished = False
         self.process = os.getpid()
         self._run = None
@@ -67,8 +68,8 @@ class Lifetime:
 
     def join_run(self) -> Any:
         """Listen to the present W&B run. Gives it the first time, and otherwise None."""
-        run = self._wandb.run
-        if run is self._run or self._wandb.host() is None or not is_main_rank():
+        run = self.wandb.run
+        if run is self._run or self.wandb.host() is None or not is_main_rank():
             return None
         self._run = run
         with self._errors.guard("log to W&B"):
@@ -76,10 +77,10 @@ class Lifetime:
         return run
 
     def user_logged(self, data: Mapping[str, Any]) -> None:
-        if not self.is_closed and self._wandb.run is self._run:
+        if not self.is_closed and self.wandb.run is self._run:
             with self._errors.guard("record what you logged to W&B"):
                 step = self.timeline.count.optimizer_step if self.timeline.mode is Mode.IDLE else None
-                self._record.add_user_row(dict(_numbers(data)), step)  # past the delivery, which is one thread's
+                self.record.add_user_row(dict(_numbers(data)), step)  # past the delivery, which is one thread's
 
     def run_finishing(self, run: Any) -> None:
         if run is self._run:  # also after `close`, which `log_*` calls may follow
@@ -95,7 +96,7 @@ class Lifetime:
         if not is_asked and (self._is_finished or os.getpid() != self.process):
             return
         self._is_finished = True
-        self.timeline.owner = None
+        self.timeline.owner = self.timeline.before_step = None
         OPEN.discard(self)
         with self.undo:
             self._finish(partial(self.timeline.close, exchange=exchange), for_good=is_asked)
@@ -103,9 +104,9 @@ class Lifetime:
     def _finish(self, end_steps: Callable[[], None], *, for_good: bool = False) -> None:
         with ExitStack() as stack:  # each part finishes, even if something before it raises
             if for_good:
-                stack.callback(self._charts.close)
-            stack.callback(self._errors.guard("chart a step")(self._charts.finish))
-            stack.callback(self._errors.guard(inlet.ACTION)(self._record.close), for_good=for_good)
+                stack.callback(self.charts.close)
+            stack.callback(self._errors.guard("chart a step")(self.charts.finish))
+            stack.callback(self._errors.guard(inlet.ACTION)(self.record.close), for_good=for_good)
             end_steps()
 
     def drop(self) -> None:

@@ -48,6 +48,7 @@ class Recorder:
         self.lockstep = Lockstep()
         self.has_begun = False  # a step, in this process
         self.last_was_snapshot = False
+        self.of_pass: Groups | None = None  # as the latest backward pass was read, if no step has begun since
         self._signals = Signals(signals)
         self._errors = observed.errors
         self._hooked_signals = [signal for signal in signals if signal.uses_hooks]
@@ -95,7 +96,10 @@ class Recorder:
     def begin(self, number: int, wrappers: Sequence[Any], *, is_counted: bool = True) -> Step | None:
         """A new step; None if the ranks have stopped recording."""
         is_snapshot = self.schedule.is_snapshot(number)
-        groups = self.observed.groups("both", is_routine=not is_snapshot)
+        groups = self.of_pass
+        self.of_pass = None
+        if groups is None or is_snapshot or groups is not self.observed.latest_groups:
+            groups = self.observed.groups("both", is_routine=not is_snapshot)
         if not is_snapshot:
             self._unhook()
         if is_counted:
@@ -201,6 +205,7 @@ class Recorder:
     def close(self) -> None:
         """Remove every hook, and let go of the steps."""
         self._hooked_signals = []
+        self.of_pass = None
         self.delivery.forget_steps()
         self._unhook()
         self._load_hook.remove()

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -20,13 +18,15 @@ from torch.optim import Optimizer
 from observer.errors import is_from_outside
 from observer.forward.hooks import is_capturing
 from observer.loop import turns
-from observer.loop.collector import Collector, Started
+from observer.loop.boundaries import Boundaries
+from observer.loop.collector import Started
 from observer.loop.count import CallCount
 from observer.loop.losses import Number, Part, PassLoss, TurnLoss, held
+from observer.loop.modes import NO_NOTE, Mode, Note
+from observer.loop.notes import Notes
 from observer.loop.recorder import Recorder
 from observer.loop.step import State, Step
 from observer.measure.eager import eager
-from observer.measure.optimizers import held_by, weights_of
 from observer.model.masters import find_masters
 
 P = ParamSpec("P")
@@ -37,14 +37,6 @@ FIRST_STEPS = 3
 FIRST_PASSES = 64
 IDLE_PASSES = 30
 
-LATE = (
-    "observer.step() came after optimizer.step(), so it saw gradients that may be clipped and weights that have "
-    "moved. Call it between backward() and clipping."
-)
-TOO_LATE = (
-    "observer.step() came after optimizer.step(), when watch() had recorded the step, so its `step` and `batch` are "
-    "left out. Call it between backward() and clipping."
-)
 NO_STEPS = (
     "observer has recorded nothing: watch() has seen the gradients made anew {} times, and no step of a torch "
     "optimizer. Call optimizer.step(), or if the loop updates the weights by hand, observer.step() after backward()."
@@ -56,32 +48,6 @@ class Driver(Protocol):
 
     def attach(self, timeline: Timeline) -> Callable[[], None]:
         """Returns the function that undoes it."""
-
-
-class Owner(Protocol):
-    def _before_step(self) -> None:
-        """A step is about to begin, and the user has made no call."""
-
-
-class Mode(Enum):
-    """Who says when a step's gradients are whole."""
-
-    IDLE = auto()  # nobody yet, so steps are only counted for the `log_*` calls
-    CALLED = auto()  # the user, by `step()`
-    WATCHED = auto()  # the optimizer's step shows that the latest pass was the last
-    FRAMED = auto()  # the same, but a framework numbers the steps and says where they end
-    CLOSED = auto()
-
-
-@dataclass(frozen=True)
-class Note:
-    """What the user says of a step. It measures nothing."""
-
-    number: int | None = None
-    loss: Any = None
-    metrics: Mapping[str, Any] = field(default_factory=dict)
-    batch: Any = None
-    after_clipping: bool = False
 
 
 def is_in_backward() -> bool:
@@ -113,24 +79,15 @@ def _event(method: Callable[Concatenate[Timeline, P], T]) -> Callable[Concatenat
     return eager(call)
 
 
-class Timeline:
+class Timeline(Boundaries):
     """The only code that knows the state of a step. While no step is open, it is collecting backward passes."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.observed = recorder.observed
-        self.errors = recorder.observed.errors
-        self.mode = Mode.IDLE
-        self.owner: Owner | None = None  # a watching Observer, which then lives for as long as its hooks do
+        super().__init__(recorder)
         self.is_busy = False
         self.count = CallCount()
         self.optimizer_steps = 0
         self.is_last: bool | None = None  # what a framework says of the coming passes
-        self.wrappers: dict[Optimizer, Any] = {}  # the objects around the optimizers that may move weights themselves
-        self.collector = Collector(recorder)
-        self.step: Step | None = None
-        self._is_claimed = True  # False while the open step awaits the user's `step()`, having been read ahead of it
-        self._number: int | None = None  # that a framework has given the coming step
         # The optimizers around whose step a wrapper's is under way, with the count of all steps when that began.
         self._wrapped: dict[Optimizer, int] = {}
         self._has_unhooked_wrapper = False
@@ -138,29 +95,12 @@ class Timeline:
         self._in_scaler = False
         self._stepping = 0  # what `optimizer_steps` will be when the optimizer that is stepping has finished
         self._inspected: set[int] = set()  # the optimizers that have been looked at for master weights, by `id`
-        self._whole = turns.WholeGradients()
-
-    @property
-    def is_closed(self) -> bool:
-        return self.mode is Mode.CLOSED
-
-    @property
-    def is_recording(self) -> bool:
-        return self.mode not in (Mode.IDLE, Mode.CLOSED)
-
-    @property
-    def is_watching(self) -> bool:
-        return self.mode in (Mode.WATCHED, Mode.FRAMED)
+        self._notes = Notes(recorder, self.collector)
 
     @property
     def is_stepping(self) -> bool:
         """Whether a call of ours, or an optimizer's step, is under way. Its hooks cannot be removed then."""
         return self.is_busy or bool(self._wrapped) or self._stepping > self.optimizer_steps
-
-    @property
-    def awaits_optimizer(self) -> bool:
-        """Whether gradients have been read that no optimizer has used."""
-        return self.step is not None and self.step.state is State.READ
 
     # Backward passes
 
@@ -203,7 +143,7 @@ class Timeline:
             self.collector.read(reached, summaries=is_snapshot or bool(step and step.is_snapshot))
         elif self.mode is Mode.CALLED or (self.count.step == 0 and self.collector.finished <= FIRST_PASSES):
             is_early = schedule.next_step < FIRST_STEPS
-            if is_snapshot or is_early or self._whole.are_changed_by_hand:
+            if is_snapshot or is_early or self._notes.whole.are_changed_by_hand:
                 self.collector.probe(reached)
         return None
 
@@ -220,14 +160,14 @@ class Timeline:
     # The gradients are whole
 
     @_event
-    def read_gradients(self, optimizer: Optimizer | None = None, note: Note = Note()) -> None:
+    def read_gradients(self, optimizer: Optimizer | None = None, note: Note = NO_NOTE) -> None:
         """The gradients of one optimizer, or of all, are whole now. This is `Observer.step()`."""
         if self.mode is Mode.IDLE:
             self.mode = Mode.CALLED
         if self.collector.is_shut:  # a closure is evaluated again, as by LBFGS
             return
         if self._is_after_step():
-            self._add_to_last_step(note)
+            self._notes.add_to_last_step(note)
             return
         with self.collector.toggling.undone():
             is_ahead = not self._is_claimed
@@ -243,44 +183,10 @@ class Timeline:
                 if None not in step.turns:
                     turns.take_labelled(step, None)
             else:
-                self._read(step, optimizer, note)
+                self._notes.take_turn(step, optimizer, note)
             self._end_if_complete()
             if self.step is step and (None in step.turns or len(step.turns) >= len(step.optimizers)):
                 self._prepare_next(step)
-
-    def _is_after_step(self) -> bool:
-        """Whether `watch()` has recorded a step, and no gradient has come since."""
-        if not (self.mode is Mode.WATCHED and self.step is None and self.recorder.has_begun):
-            return False
-        return bool(self.observed.optimizers()) and not (
-            self.collector.passes.fresh_owners() or self._has_new_gradients()
-        )
-
-    def _add_to_last_step(self, note: Note) -> None:
-        if note.number is not None or note.batch is not None:
-            self.errors.warn("late", TOO_LATE)
-        if note.metrics and (number := self.recorder.schedule.last_step) is not None:
-            self.recorder.delivery.send_metrics(number, note.metrics)
-
-    def _read(self, step: Step, optimizer: Optimizer | None, note: Note) -> None:
-        passes = self.collector.passes
-        parts = passes.parts_of(optimizer)
-        waiting = [each for each in ([optimizer] if optimizer else step.optimizers) if each not in step.stepped]
-        is_late = any(map(self.recorder.unscaler.are_used, waiting))
-        if is_late:
-            self.errors.warn("late", LATE)
-            parts = self.collector.used_parts
-        pending = passes.of(optimizer)
-        if note.after_clipping and pending is not None and pending.slot is not None:
-            turns.take_from_pass(step, optimizer, pending.slot)
-        elif is_late or note.after_clipping:
-            turns.take_labelled(step, optimizer)
-        else:
-            self._whole.take(step, optimizer, pending)
-        step.losses[optimizer] = TurnLoss(parts, note.loss)
-        passes.note_read(optimizer)
-        if not step.optimizers:
-            passes.use(None)
 
     def _prepare_next(self, step: Step) -> None:
         """If the user skips this step, nothing tells us so before the next forward pass."""
@@ -288,33 +194,6 @@ class Timeline:
             step.hooks.remove()
         if not self.collector.is_in_closure:
             self.recorder.prepare()
-
-    def _step_for(self, optimizer: Optimizer | None, number: int | None) -> Step | None:
-        """The step to which a new turn belongs."""
-        step = self.step
-        if step is None:
-            return self._begin(number)
-        if self.mode is Mode.FRAMED:
-            return step
-        own_number = step.number if step.given_number is None else step.given_number
-        if optimizer is not None and not step.has_turn(optimizer) and number in (None, own_number):
-            return step
-        if self._is_micro_batch(step, optimizer) and (number is None or number >= own_number):
-            if number is not None and step.given_number is not None:
-                step.given_number = number
-            elif number is not None and number > own_number:
-                self.recorder.renumber(step, number)
-            self.recorder.delivery.batches.reopen(step.number)
-            return step
-        self._end(is_final=True)
-        return self._begin(number)
-
-    def _is_micro_batch(self, step: Step, optimizer: Optimizer | None) -> bool:
-        """Whether passes have only added to the gradients of a turn since that was read."""
-        if step.state is not State.READ or optimizer not in step.turns or step.is_refused or step.is_pipeline:
-            return False
-        pending = self.collector.passes.of(optimizer)
-        return pending is not None and not pending.is_spent and 0 < pending.unread < pending.unbroken
 
     @_event
     def take_from_passes(self, optimizer: Optimizer | None = None) -> None:
@@ -356,7 +235,7 @@ class Timeline:
         else:
             self._begin_unclaimed()
             if (step := self.step) is not None:
-                self._read(step, None, Note())
+                self._notes.take_turn(step, None, NO_NOTE)
                 self._prepare_next(step)
 
     # Optimizers
@@ -465,17 +344,6 @@ class Timeline:
 
     # A framework's word
 
-    def annotate(self, *, number: int | None = None, batch: Any = None) -> None:
-        """Give the coming step its number, or one of its micro-batches."""
-        self._number = self._number if number is None else number
-        if batch is not None:
-            self.recorder.delivery.batches.add(batch)
-
-    def discard_step(self) -> None:
-        """The open step is bad, and the optimizers will be given no gradients."""
-        if self.step is not None:
-            self.step.state = State.DISCARDED
-
     @_event
     def end_step(self) -> None:
         """No further optimizer will step in the open step."""
@@ -484,41 +352,6 @@ class Timeline:
                 self._end(is_final=True)
                 self.recorder.prepare_anew()
 
-    # Beginning and ending
-
-    def _begin(self, given: int | None) -> Step | None:
-        if self.owner is not None:
-            self.owner._before_step()
-        self.recorder.merge_stages()
-        schedule = self.recorder.schedule
-        if self.mode is Mode.FRAMED:
-            number = schedule.next_step if self._number is None else self._number
-        else:
-            number = schedule.number_for(given)
-        self.step = step = self.recorder.begin(number, list(self.wrappers.values()))
-        if step is not None:
-            step.given_number = given if schedule.is_counting else None
-            step.begin()
-        return step
-
-    def _begin_unclaimed(self) -> None:
-        self._end(is_final=True)
-        number = self.recorder.schedule.expected_step
-        self.step = self.recorder.begin(number, list(self.wrappers.values()), is_counted=False)
-        if self.step is not None:
-            self._is_claimed = False
-            self.step.begin()
-
-    def _claim(self, given: int | None) -> Step | None:
-        step = self.step
-        assert step is not None
-        schedule = self.recorder.schedule
-        self._is_claimed = True
-        step.number = schedule.number_for(given)
-        step.given_number = given if schedule.is_counting else None
-        self.recorder.count(step.number, is_snapshot=step.is_snapshot, has_hooks=step.hooks is not None)
-        return step
-
     def _end_if_complete(self) -> None:
         is_held = self.mode is Mode.FRAMED or self._wrapped or self.collector.is_in_pass or not self._is_claimed
         if self.step is not None and self.step.is_complete and not is_held:
@@ -526,36 +359,7 @@ class Timeline:
                 self._end(is_final=False)
                 self.recorder.prepare_anew()
 
-    def _end(self, *, is_final: bool) -> None:
-        step = self.step
-        if step is None or not self._is_claimed:
-            return self.give_up_step()
-        self.step = None
-        return self.recorder.end(step, is_final=is_final)
-
-    def give_up_step(self) -> None:
-        step = self.step
-        self.step = None
-        self._is_claimed = True
-        if step is not None and step.hooks:
-            step.hooks.remove()
-
     # What the user asks for
-
-    def current_step(self) -> tuple[int, bool] | None:
-        """The recorder's step to which a `log_*` call belongs, and whether that has ended; None before the first."""
-        schedule = self.recorder.schedule
-        if self.step is not None and self._is_claimed:
-            return self.step.number, False
-        if not (self.is_watching or self.recorder.has_begun):
-            return None
-        if schedule.last_step is None or self._has_new_gradients():
-            return schedule.next_step if self._number is None else self._number, False
-        return schedule.last_step, True
-
-    def _has_new_gradients(self) -> bool:
-        unused = (each for each in self.observed.optimizers() if not self.recorder.unscaler.are_used(each))
-        return any(weight.grad is not None for each in unused for weight in weights_of(each, held_by(each)))
 
     @_event
     def within_step(self, action: Callable[[], None]) -> None:

@@ -68,6 +68,7 @@ def pipeline_loop(kind, way=None, *, averages=False, is_scaler_hidden=False):
     if is_scaler_hidden:
         scaler.scale(torch.ones(()))
     given = {"watch() of stages": [stage], "watch() of a schedule": [schedule], "single calls": [schedule]}
+    given["watch() alone"] = []
     arguments = given.get(way, [schedule, optimizers])
     observer = Observer(*arguments, directory="record", strict=not is_scaler_hidden) if way else None
     if way and way.startswith("watch()"):
@@ -146,3 +147,19 @@ def test_a_scaler_that_was_started_before_the_observer_gives_no_scaled_norm(way)
         norms = {step: norm for step, norm in run.series("gradient", "norm").items() if not labelled.get(step)}
         assert norms.keys() >= set(range(1, len(truth))), (norms, labelled, run.problems)
         assert norms == pytest.approx({step: truth[step][by_hand.TOTAL] for step in norms}, rel=1e-6), norms
+
+
+@on_ranks(2)
+def test_a_pipeline_is_found_by_its_first_step():
+    """By then its passes are over, so that step has no loss, and gradients that may be clipped."""
+    kind = KINDS["clipping by norm"]
+    *_, truth = pipeline_loop(kind)
+    pipeline_loop(kind, "watch() alone")
+    if dist.get_rank() == 0:
+        run, later = load("record"), range(1, len(truth))
+        assert run.scalar("after_clipping") == {step: step == 0 for step in range(len(truth))}
+        assert run.scalar("loss") == pytest.approx({step: truth[step]["loss"] for step in later}, rel=1e-6)
+        norms = run.series("gradient", "norm")
+        assert [norms[step] for step in later] == pytest.approx(
+            [truth[step][by_hand.TOTAL] for step in later], rel=1e-6
+        )

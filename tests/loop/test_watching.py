@@ -97,3 +97,13 @@ def test_gradients_that_are_cleared_too_early_are_not_blamed_on_the_rate():
             optimizer.zero_grad()
             optimizer.step()
     assert [alert.kind for alert in observer.alerts] == ["gradients_discarded"]
+
+
+def test_a_model_that_was_only_tried_out_gives_way_to_the_one_that_trains():
+    with watching():
+        (trial := nn.Linear(8, 4))(torch.ones(8)).sum().backward()
+        train(*trained(), 4)
+    run = load("record")
+    assert trial.weight.grad is not None and run.scalar("after_clipping") == {0: 1, 1: 0, 2: 0, 3: 0}
+    assert run.series("gradient", "norm") == pytest.approx({0: 0.37, 1: 5, 2: 5, 3: 5}, rel=1e-5)
+    assert list(run.scalar("loss")) == [1, 2, 3]

@@ -115,7 +115,7 @@ def test_within_a_step_the_weights_are_blamed_first():
 def test_how_a_run_was_observed_is_no_divergence():
     comparison = compared(train("a"), train("b", every=3, exact_updates=True), train("c", watch=True))
     assert (comparison.first_divergence, comparison.shares_norms) == (None, True)
-    assert "The gradients of c were read after clipping, if it clips them." in comparison.notes()
+    assert not any("after clipping" in note for note in comparison.notes())
 
 
 def norms(directory, *rows):
