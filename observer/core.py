@@ -259,13 +259,13 @@ class Observer:
     @property
     def alerts(self) -> list[Alert]:
         """The alerts so far, in the order in which they were raised."""
-        self._timeline.end_block()
+        self._recorder.delivery.end_block()
         return list(self._alerting.alerts)
 
     @property
     def directory(self) -> Path | None:
         """Where the record is. By default that is not known until something is written."""
-        self._timeline.end_block()
+        self._recorder.delivery.end_block()
         return self._record.directory or self._directory
 
     @eager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from observer.loop.jobs import Job, charting, pop, writing
 from observer.loop.losses import Number
 from observer.loop.stages import WholeStep
 from observer.loop.step import Sliced, Step, completed
+from observer.measure.eager import eager
 from observer.measure.readings import Reading
 from observer.measure.transfer import Transfer
 from observer.ranks import is_main_rank
@@ -99,6 +101,7 @@ class Delivery:
         self._called: StepRecord | None = None  # all that calls have measured of a step that is not over
         self._block_of_calls: list[StepRecord] = []  # the same of earlier steps, which the rules have yet to see
         self._latest: _Arrived | None = None
+        self._thread: int | None = None  # that has last added to a block
         self._delivered_at = time.monotonic()
 
     def begin_step(self, number: int, *, replaces: bool = False) -> None:
@@ -165,6 +168,7 @@ class Delivery:
 
     def _add_called(self, called: StepRecord) -> None:
         self._called = None
+        self._thread = threading.get_ident()
         self._block_of_calls.append(called)
         gradients = called.figures.get(("gradient", "norm"))
         total = None if gradients is None else _total(gradients.values)
@@ -205,9 +209,10 @@ class Delivery:
         finally:
             self.is_busy = was_busy
 
+    @eager
     def end_block(self) -> None:
-        """Hand on the steps that have arrived. This waits for no device and no other rank."""
-        if not (self.is_busy or self._paused):
+        """Hand on the steps that have arrived, unless another thread trains. This waits for no device or rank."""
+        if self._thread == threading.get_ident() and not (self.is_busy or self._paused):
             try:
                 self.is_busy = True
                 completed(self._ending_block())
@@ -260,6 +265,7 @@ class Delivery:
         is_ordinary = not (step.is_snapshot or results["skipped"]) and step.signals.evidence.isdisjoint(results)
         end = self._blocks.end_at(_total(results["gradient"].norms), losses.get("loss"), is_ordinary=is_ordinary)
         self._latest = _Arrived(step, results, step.awaits_update and not results["skipped"], end)
+        self._thread = threading.get_ident()
         self._block.append(self._latest)
 
     def _ending_block(self) -> Sliced[None]:

@@ -133,7 +133,7 @@ def _end_blocks() -> None:
     """A record is about to be read in this process."""
     for lifetime in list(OPEN):
         if os.getpid() == lifetime.process:
-            lifetime.timeline.end_block()
+            lifetime.timeline.recorder.delivery.end_block()
 
 
 worker.BEFORE_SETTLING.append(_end_blocks)

@@ -7,7 +7,6 @@ pass left, unscaled. Its loss is the sum of its passes' unscaled losses. docs/ar
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -367,19 +366,13 @@ class Timeline(Boundaries):
         self.recorder.delivery.deliver(wait=True)
         action()
 
-    @eager
-    def end_block(self) -> None:
-        """Hand on the steps that have arrived, if this is the thread that trains and we are not at work."""
-        if not self.is_busy and self.collector.thread in (None, threading.get_ident()):
-            self.recorder.delivery.end_block()
-
     def catch_up(self) -> None:
         """Deliver the steps that have ended, for a checkpoint. One rank alone may ask, so no shards are merged."""
         delivery = self.recorder.delivery
         # A signal's handler, or `on_alert`, can ask in the midst of our work.
         if not (self.is_busy or delivery.is_busy or any(step.is_shared for step in delivery.waiting)):
             self.within_step(lambda: None if self.recorder.lockstep.group else self.recorder.pause())
-        self.end_block()
+        delivery.end_block()
         delivery.flush()
 
     def finish_steps(self) -> None:

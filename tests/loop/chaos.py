@@ -107,8 +107,6 @@ def disturbed(root, seed, expected):
                 shutil.rmtree(old)
             left_behind |= {path: path.read_bytes() for path in old.rglob("*.segment")}
             tally[move] += 1
-        if directory and not (folder / "checkpoint.pt").exists():  # a run that starts afresh needs a new directory
-            shutil.rmtree(folder / directory, ignore_errors=True)
     attempt(folder, directory)
     run = load((folder / "done").read_text())
     found, missing = contents(run), set()
