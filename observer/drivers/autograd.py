@@ -55,9 +55,9 @@ def loss_of(observed: Observed, roots: Sequence[Any], weights: Sequence[Any]) ->
 
 @dataclass
 class AutogradDriver:
-    """`while_searching` is given the roots of each pass, if the Observer is to find its model or optimizers."""
+    """`before_pass` is given the roots of each pass, from which the Observer may find its model and optimizers."""
 
-    while_searching: Callable[[Sequence[Any]], None]
+    before_pass: Callable[[Sequence[Any]], None]
 
     def attach(self, timeline: Timeline) -> Callable[[], None]:
         return on_passes(partial(self._before, timeline))
@@ -65,8 +65,7 @@ class AutogradDriver:
     def _before(self, timeline: Timeline, roots: Sequence[Any], weights: Sequence[Any]) -> After | None:
         if timeline.collector.thread not in (None, threading.get_ident()):
             return None
-        if timeline.observed.is_searching:
-            self.while_searching(roots)
+        self.before_pass(roots)
         if timeline.observed.model is None or timeline.observed.engine() is not None:
             return None
         if (started := timeline.backward_started()) is None:

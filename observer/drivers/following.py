@@ -45,6 +45,7 @@ class Following:
         self._search = Search(timeline.observed)
         self._attached: dict[Hashable, Callable[[], None]] = {}
         self._further: dict[Hashable, Callable[[], Driver]] = {}
+        self._optimizers: Sequence[Optimizer] = ()  # as of the last update
         self._searches = 0
         self._foreign: WeakSet[Optimizer] = WeakSet()
 
@@ -59,7 +60,7 @@ class Following:
         if isinstance(stages := observed.model, Stages):
             wanted[stages] = lambda: PipelineDriver(stages, self._on_unknown)
         else:
-            wanted["autograd"] = lambda: AutogradDriver(self._on_unknown)
+            wanted["autograd"] = lambda: AutogradDriver(self._before_pass)
         if not observed.has_given_optimizers():
             wanted["any optimizer"] = lambda: _AnyOptimizer(self._offer)
         for given, optimizer in observed.followed_pairs():
@@ -69,6 +70,7 @@ class Following:
     def update(self) -> None:
         """Attach what is missing, and undo what is no longer wanted."""
         wanted = self._wanted()
+        self._optimizers = self._observed.optimizers()
         for key in [key for key in self._attached if key not in wanted]:
             self._attached.pop(key)()
         for key, make in wanted.items():
@@ -89,6 +91,12 @@ class Following:
         self.update()
         if self._timeline.step is None and self._observed.model is not None:
             self._timeline.recorder.prepare()
+
+    def _before_pass(self, roots: Sequence[Any]) -> None:
+        if self._observed.is_searching:
+            self._on_unknown(roots)
+        elif self._observed.optimizers() is not self._optimizers:  # The user has added to their list.
+            self.update()
 
     def _on_unknown(self, roots: Sequence[Any]) -> None:
         """A backward pass begins while the model, or its optimizers, have yet to be found."""

@@ -51,20 +51,25 @@ class Blocks:
         self._steps = 0
         self._began_at = self._stepped_at = time.monotonic()
 
-    def end_at(self, gradient: float | None, loss: float | None, *, is_ordinary: bool) -> End | None:
-        """Whether a step with these totals ends its block. It `is_ordinary` if it has only norms and scalars."""
+    def end_at(self, gradient: float | None, loss: float | None, *, is_snapshot: bool, is_notable: bool) -> End | None:
+        """Whether a step with these totals ends its block. It `is_notable` if it was skipped, or has evidence."""
         self._steps += 1
         now = time.monotonic()
         next_step_at = 2 * now - self._stepped_at
         self._stepped_at = now
         has_loss_jumped = self._loss.has_jumped(loss)
         is_due = self._steps <= SINGLE_STEPS or self._steps % MOST_STEPS == 0
-        if self._gradient.has_jumped(gradient) or is_due or not is_ordinary:
+        if self._gradient.has_jumped(gradient) or is_due or is_snapshot:
             return End.FIXED
-        if has_loss_jumped:  # Under DDP each rank has a loss of its own.
+        if has_loss_jumped or is_notable:  # Each rank may have a loss and evidence of its own.
             return End.FREE if has_other_ranks() else End.FIXED
         is_old = next_step_at > self._began_at + SECONDS
         return End.FREE if is_old or (self._has_callback and has_other_ranks()) else None
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether training has paused, so that no step will come to end the block in time."""
+        return time.monotonic() > self._stepped_at + SECONDS
 
     def begin(self) -> None:
         self._began_at = time.monotonic()

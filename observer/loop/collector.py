@@ -108,7 +108,7 @@ class Collector:
 
     def read(self, reached: Sequence[Pending], *, summaries: bool) -> None:
         with self.toggling.undone():
-            groups = self._recorder.of_pass = self._observed.groups("both", is_routine=not summaries)
+            groups = self._recorder.of_pass = self._observed.groups("both")
             slot = Slot.read(self._recorder.unscaler, groups, groups.gradients(), summaries=summaries)
         for pending in reached:
             pending.slot = slot

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 import numpy as np
 
@@ -56,6 +57,7 @@ class _Arrived:
     end: End | None
     record: StepRecord | None = None  # once its block has ended
     late_update: Reading | None = None
+    is_saved: bool = False  # ahead of its block's end
 
     def offer(self, record: StepRecord) -> Offer:
         return Offer(record, self.step.groups, partial(self.step.regroup, self.results))
@@ -103,6 +105,7 @@ class Delivery:
         self._latest: _Arrived | None = None
         self._thread: int | None = None  # that has last added to a block
         self._delivered_at = time.monotonic()
+        record.overdue = WeakMethod(self._overdue)
 
     def begin_step(self, number: int, *, replaces: bool = False) -> None:
         """Training has reached a step, so the record lists it if its figures never follow.
@@ -172,7 +175,7 @@ class Delivery:
         self._block_of_calls.append(called)
         gradients = called.figures.get(("gradient", "norm"))
         total = None if gradients is None else _total(gradients.values)
-        if self._blocks.end_at(total, None, is_ordinary=not called.scalars.get("skipped")):
+        if self._blocks.end_at(total, None, is_snapshot=False, is_notable=bool(called.scalars.get("skipped"))):
             self._end_block_of_calls()
 
     def _end_block_of_calls(self) -> None:
@@ -262,8 +265,9 @@ class Delivery:
             return
         results = step.settled(results)
         losses, _ = results.get("losses", ({}, False))
-        is_ordinary = not (step.is_snapshot or results["skipped"]) and step.signals.evidence.isdisjoint(results)
-        end = self._blocks.end_at(_total(results["gradient"].norms), losses.get("loss"), is_ordinary=is_ordinary)
+        totals = _total(results["gradient"].norms), losses.get("loss")
+        is_notable = results["skipped"] or not step.signals.evidence.isdisjoint(results)
+        end = self._blocks.end_at(*totals, is_snapshot=step.is_snapshot, is_notable=is_notable)
         self._latest = _Arrived(step, results, step.awaits_update and not results["skipped"], end)
         self._thread = threading.get_ident()
         self._block.append(self._latest)
@@ -285,6 +289,15 @@ class Delivery:
             self._block = []
             self._blocks.begin()
         yield from self._jobs.working()
+
+    def _overdue(self) -> list[StepRecord]:
+        """For the record's thread: the ordinary steps that wait while training has paused. They are written again."""
+        waiting = [arrived for arrived in self._block if arrived.end is None and not arrived.is_saved]
+        if not (waiting and self._blocks.is_overdue):
+            return []
+        for arrived in waiting:
+            arrived.is_saved = True
+        return [completed(each.step.record(each.results, each.step.groups, each.step.signals)) for each in waiting]
 
     def _checking(self, records: Sequence[StepRecord], signals: Sequence[Signal], end: End | None) -> Job:
         return Job(alerting.ACTION, partial(self.alerting.check, records, signals, is_fixed=end is End.FIXED))

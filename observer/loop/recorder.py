@@ -99,7 +99,7 @@ class Recorder:
         groups = self.of_pass
         self.of_pass = None
         if groups is None or is_snapshot or groups is not self.observed.latest_groups:
-            groups = self.observed.groups("both", is_routine=not is_snapshot)
+            groups = self.observed.groups("both")
         if not is_snapshot:
             self._unhook()
         if is_counted:

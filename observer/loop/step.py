@@ -240,7 +240,7 @@ class Step:
                     elif not isinstance(values, Mapping):
                         record.scalars[statistic] = values
                     elif values:
-                        record.summaries[name] = cast(Any, values)
+                        record.summaries[name] = values
                         record.figures.update(describe(name, values))
                         yield
             except Exception as error:

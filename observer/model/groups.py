@@ -147,23 +147,12 @@ class Grouper:
         self._made: dict[object, Groups] = {}
 
     def groups(
-        self,
-        model: nn.Module,
-        strategy: str,
-        classes: Classes,
-        targets: Targets,
-        include_frozen: bool,
-        sign: object = None,
+        self, model: nn.Module, strategy: str, classes: Classes, targets: Targets, include_frozen: bool
     ) -> Groups:
-        """With a `sign`, the tree need only seem current."""
         if strategy not in STRATEGIES:
             raise SetupError(f"Unknown strategy {strategy!r}. Use one of: {', '.join(STRATEGIES)}.")
         tree = self._tree
-        if (
-            tree is None
-            or tree.model is not model
-            or not (tree.is_current() if sign is None else tree.seems_current(sign))
-        ):
+        if tree is None or tree.model is not model or not tree.is_current():
             tree = Tree(model, self._stand_ins())
             self._made = {}
             self._tree = tree

@@ -125,8 +125,7 @@ class Observed:
             self._engine, self._grouper = (self.model, engine), Grouper(engine.stand_ins if engine else dict)
         return self._engine[1]
 
-    def groups(self, strategy: str, no_split_classes: Classes = None, *, is_routine: bool = False) -> Groups:
-        """A question that `is_routine` comes in every step, so most such get only a glance at the model."""
+    def groups(self, strategy: str, no_split_classes: Classes = None) -> Groups:
         if not isinstance(self.model, nn.Module):
             actual = "has no model" if self.model is None else f"was given a {type(self.model).__name__} as its model"
             raise SetupError(
@@ -134,8 +133,7 @@ class Observed:
             )
         self.engine()
         classes = self.no_split_classes if no_split_classes is None else no_split_classes
-        sign = self._sign() if is_routine else None
-        groups = self._grouper.groups(self.model, strategy, classes, self.target_modules, self.include_frozen, sign)
+        groups = self._grouper.groups(self.model, strategy, classes, self.target_modules, self.include_frozen)
         if strategy == "both" and no_split_classes is None:
             self.latest_groups = groups
         for target in groups.hidden_targets:
@@ -145,14 +143,6 @@ class Observed:
                 "matches, and only the outermost are observed. Remove one of the two, or use a second Observer.",
             )
         return groups
-
-    def _sign(self) -> object:
-        """What changes when an optimizer is given further parameters; None where all ranks must look alike."""
-        latest = self.latest_groups
-        if latest is None or isinstance(self.model, Stages) or self.meter(latest).shard_group is not None:
-            return None
-        optimizers = self.followed()
-        return optimizers, [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
 
     def parameters(self) -> list[nn.Parameter]:
         """The observed parameters, without a new look at the model."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, repeat
-from operator import attrgetter, is_, itemgetter, methodcaller
+from itertools import chain
+from operator import attrgetter, getitem, is_, itemgetter
 
 import torch
 from torch import nn
@@ -30,14 +29,9 @@ _WRAPPERS = {
 }
 _TRACED = ("torch.export.unflatten", "InterpreterModule")  # as in the stages that a pipeline's tracer makes
 FSDP2 = ("torch.distributed.fsdp", "FSDPModule")
-_TABLES, _IS_TRAINABLE = itemgetter("_modules", "_parameters"), attrgetter("requires_grad")
-_GRADIENT = attrgetter("grad")
-_KEYS, _VALUES = methodcaller("keys"), methodcaller("values")  # a scripted module's tables are no dicts
-
-# A loop gets a whole look at the tree in its first calls, and later after so many glances or seconds.
-FIRST_LOOKS = 256
-MOST_GLANCES = 32
-LOOK_SECONDS = 0.25
+_MODULES = itemgetter("_modules")
+_PARAMETERS = itemgetter("_parameters")
+_IS_TRAINABLE = attrgetter("requires_grad")
 
 
 def is_a(value: object, where: tuple[str, str]) -> bool:
@@ -129,32 +123,31 @@ class Tree:
         self.model = model
         modules = list(model.modules())
         self.root = _build(model, "", False, frozenset(), shards_of_gathered(modules) | (stand_ins or {}))
-        self._attributes, self._parameters = list(map(vars, modules)), list(model.parameters())
-        self._names, self._members, self._trainable = self._take_fingerprint()
-        self._questions = 0
-        self._looked_at = 0.0
-        self._signs: object = None
-
-    def _take_fingerprint(self) -> tuple[list[str], list[object], list[bool]]:
-        tables = list(filter(None, chain.from_iterable(map(_TABLES, self._attributes))))
-        members = list(chain.from_iterable(map(_VALUES, tables)))
-        return list(chain.from_iterable(map(_KEYS, tables))), members, list(map(_IS_TRAINABLE, self._parameters))
+        self._attributes = list(map(vars, modules))
+        self._parameters = list(model.parameters())
+        self._trainable = list(map(_IS_TRAINABLE, self._parameters))
+        # A scripted module's tables are no dicts, and its children never change.
+        self._children = [
+            dict(table) if isinstance(table, dict) else table for table in map(_MODULES, self._attributes)
+        ]
+        tables = list(map(_PARAMETERS, self._attributes))
+        self._counts = list(map(len, tables))
+        self._owners = [owner for owner, count in enumerate(self._counts) for _ in range(count)]
+        self._names = [name for table in tables for name, _ in table.items()]
+        self._members = [member for table in tables for _, member in table.items()]
 
     def is_current(self) -> bool:
-        """Whether no module or parameter was added, removed, replaced, frozen or unfrozen since."""
-        names, members, trainable = self._take_fingerprint()
-        return names == self._names and trainable == self._trainable and all(map(is_, members, self._members))
+        """Whether no module or parameter was added, removed, replaced, frozen or unfrozen since.
 
-    def seems_current(self, sign: object) -> bool:
-        """As `is_current`, for a loop. Between whole looks, a change must show in `sign`, or in which parameters are
-        trainable and which have a gradient. Only a new module that no optimizer steps shows in neither."""
-        has_no_gradient = list(map(is_, map(_GRADIENT, self._parameters), repeat(None)))
-        signs = sign, list(map(_IS_TRAINABLE, self._parameters)), has_no_gradient
-        now = time.monotonic()
-        self._questions += 1
-        is_due = self._questions <= FIRST_LOOKS or self._questions % MOST_GLANCES == 0
-        if signs == self._signs and not is_due and now < self._looked_at + LOOK_SECONDS:
-            return True
-        self._signs = signs
-        self._looked_at = now
-        return self.is_current()
+        This runs in every step, so it has no Python loop. Parameters go by identity, since `==` compares their values.
+        """
+        tables = list(map(_PARAMETERS, self._attributes))
+        if list(map(len, tables)) != self._counts or list(map(_MODULES, self._attributes)) != self._children:
+            return False
+        members = map(getitem, map(tables.__getitem__, self._owners), self._names)
+        try:
+            return (
+                all(map(is_, members, self._members)) and list(map(_IS_TRAINABLE, self._parameters)) == self._trainable
+            )
+        except KeyError:
+            return False

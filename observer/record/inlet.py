@@ -60,6 +60,8 @@ class Inlet:
     ) -> None:
         """`find_host` gives the tracker's run that is active now. While it gives None, the record stays where it is."""
         _load_encoders()
+        # It gives a function, for the writer's thread, that gives the steps which have waited too long to be added.
+        self.overdue: Callable[[], Callable[[], list[StepRecord]] | None] = lambda: None
         self._find_host = find_host
         self._options = options
         self._errors = errors
@@ -110,6 +112,12 @@ class Inlet:
     def add_steps(self, records: Iterable[StepRecord]) -> None:
         for record in records:
             self.add_step(record)
+
+    def add_overdue(self, keeper: Keeper) -> None:
+        """This runs on the writer's thread, whenever that has nothing to do."""
+        overdue = self.overdue()
+        for record in overdue() if overdue else ():
+            keeper.add_step(record)
 
     def add_call(self, record: StepRecord) -> None:
         """Add what a `log_*` call measured."""

@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from observer.record.keeper import Keeper
 
@@ -28,13 +29,17 @@ _WORKERS: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary
 BEFORE_SETTLING: list[Callable[[], None]] = []  # They submit what the Observers of this process still hold.
 
 
+class Owner(Protocol):
+    def add_overdue(self, keeper: Keeper) -> None: ...
+
+
 class Worker:
     """Runs jobs in order, and the keeper's flushes when they are due.
 
     Its thread starts with the first job, and ends when the record is closed or `owner` is gone.
     """
 
-    def __init__(self, keeper: Keeper, owner: object) -> None:
+    def __init__(self, keeper: Keeper, owner: Owner) -> None:
         self.keeper = keeper
         self.process = os.getpid()
         self._owner = weakref.ref(owner)
@@ -123,12 +128,17 @@ class Worker:
             self._run(keeper.flush)
             return True
         if is_idle:
+            self._run(self._add_overdue)
             with suppress(Empty):
                 self._bell.get(timeout=min(seconds, IDLE_SECONDS))
         else:
             job, self._taken = self._jobs.get()
             self._run(job)
         return True
+
+    def _add_overdue(self) -> None:
+        if (owner := self._owner()) is not None:
+            owner.add_overdue(self.keeper)
 
     def _run(self, job: Callable[[], object]) -> None:
         self._busy_since = time.monotonic()

@@ -1,7 +1,9 @@
 """Steps are handed on in blocks. Where the clock ends those changes neither the record nor the findings."""
 
 import math
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,7 +16,7 @@ from torch import nn
 
 from observer import AlertWarning, Observer, diagnose, load
 from observer.loop import blocks
-from observer.model import tree
+from observer.record import worker
 from observer.record.inlet import Inlet
 from tests.support.ranks import on_ranks
 
@@ -87,7 +89,6 @@ def sizes(monkeypatch):
 @pytest.fixture
 def no_clock(monkeypatch):
     monkeypatch.setattr(blocks, "time", clock([0]))
-    monkeypatch.setattr(tree, "time", clock([0]))
 
 
 @pytest.mark.parametrize("has_optimizer", [True, False])
@@ -153,7 +154,7 @@ def test_a_change_of_the_model_shows_in_the_midst_of_a_block(no_clock, change):
     with Observer(model, optimizer, directory="record", strict=True, every=1000) as observer:
         for step in range(275):
             step != 270 or change(model, optimizer)
-            model.zero_grad(), optimizer.zero_grad()
+            model.zero_grad()  # which leaves a replaced layer its gradient
             (model(torch.randn(256, 6)) - 3).square().mean().backward()
             gradients = [each.grad.double().ravel() for each in model.parameters() if each.requires_grad]
             expected[step] = torch.cat(gradients).norm().item()
@@ -177,4 +178,28 @@ def test_ranks_with_clocks_of_their_own_agree(has_callback):
         warnings.simplefilter("ignore", AlertWarning)
         alerts = run("record", after=after, **options)
     dist.all_gather_object(both := [None, None], (alerts, told, snapshots))
-    assert both[0] == both[1] and "zero_gradient" in {alert.kind for alert in alerts}
+    assert both[0] == both[1], both
+    assert "zero_gradient" in {alert.kind for alert in alerts}
+
+
+def test_steps_reach_the_disk_while_training_pauses_within_a_block(monkeypatch, no_clock):
+    optimizer = torch.optim.Adam((model := network()).parameters(), 1e-4)
+    with Observer(model, optimizer, directory="record", strict=True) as observer:
+        train(observer, model, optimizer, range(140), troubles=False)
+        monkeypatch.setattr(worker, "BEFORE_SETTLING", [])  # as for a reader in another process
+        assert load("record").steps == list(range(128))
+        monkeypatch.setattr(blocks, "time", clock([1]))
+        deadline = time.monotonic() + 60
+        while len(load("record").steps) < 140 and time.monotonic() < deadline:
+            time.sleep(0.1)
+        saved = load("record").series("gradient", "norm")
+    assert len(saved) == 140 and saved == load("record").series("gradient", "norm") and not load("record").problems
+
+
+def test_another_thread_that_reads_the_alerts_hands_on_nothing(no_clock, sizes):
+    optimizer = torch.optim.Adam((model := network()).parameters(), 1e-4)
+    with Observer(model, directory="record", strict=True) as observer, ThreadPoolExecutor(1) as pool:
+        train(observer, model, optimizer, range(140), troubles=False)
+        sizes.clear()
+        assert pool.submit(lambda: observer.alerts).result() == [] and not sizes
+        assert observer.alerts == [] and sizes == [12]

@@ -107,3 +107,26 @@ def test_a_model_that_was_only_tried_out_gives_way_to_the_one_that_trains():
     assert trial.weight.grad is not None and run.scalar("after_clipping") == {0: 1, 1: 0, 2: 0, 3: 0}
     assert run.series("gradient", "norm") == pytest.approx({0: 0.37, 1: 5, 2: 5, 3: 5}, rel=1e-5)
     assert list(run.scalar("loss")) == [1, 2, 3]
+
+
+def test_an_optimizer_that_joins_the_given_list_is_followed():
+    model = nn.ModuleList([G(), G()])
+    first, second = (trained(part)[1] for part in model)
+    with Observer(model, optimizers := [first], directory="record", strict=True).watch():
+        for step in range(4):
+            step != 2 or optimizers.append(second)
+            model.zero_grad()
+            (model[0]((3.0, 0.0)) + model[1]((0.0, 4.0))).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert load("record").series("gradient", "norm") == pytest.approx(dict.fromkeys(range(4), 5.0))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_first_fused_step_that_overflows_gives_no_warning(each_path):
+    optimizer = torch.optim.AdamW((model := nn.Linear(4, 1)).parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    with watching():
+        scaler.scale(100 * model(torch.ones(2, 4)).sum()).backward()
+        scaler.step(optimizer)
+    assert load("record").scalar("skipped") == {0: 1}

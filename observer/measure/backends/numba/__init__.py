@@ -108,7 +108,9 @@ def adam_norms(moments: Moments, transfer: Transfer) -> tuple[Deferred[Floats], 
     def kernel(share: Ints) -> Floats:
         return pair_kernels.sum_ratios(share, seconds.addresses, floors)
 
-    ratios = _roots(_run(kernel, _shares(gradients, 3), gradients + seconds)) * np.sqrt(corrections)
+    roots = _roots(_run(kernel, _shares(gradients, 3), gradients + seconds))
+    with np.errstate(invalid="ignore"):  # A fused Adam that has skipped its first step has a correction of 0.
+        ratios = roots * np.sqrt(corrections)
     return norms(gradients, transfer), lambda: ratios
 
 
