@@ -155,8 +155,13 @@ class Observed:
         """Whether a backward pass of the model can leave no trace in its gradients."""
         if self.engine() is not None or isinstance(self.model, Stages):
             return True
-        if self.latest_groups is None or not any(map(is_distributed, self.latest_groups.parameters[:1])):
+        if self.latest_groups is None:
             return False
+        parameters = self.latest_groups.parameters
+        if not any(map(is_distributed, parameters[:1])):
+            # FSDP1 may leave a rank with no part of any trainable parameter, as under LoRA.
+            is_flat = any(hasattr(parameter, "_fsdp_flattened") for parameter in parameters[:1])
+            return is_flat and not any(parameter.numel() for parameter in parameters if parameter.requires_grad)
         # FSDP2 keeps the gradients to itself while it is told not to reduce them.
         sharded = (node.module for node in self.latest_groups.root.walk() if is_a(node.module, FSDP2))
         return any(not group.reduce_grads for module in sharded for group in compat.fsdp2_param_groups(module))

@@ -35,7 +35,8 @@ class Adam(Signal):
             return {}
         parameters = step.groups.parameters
         held = states_of([optimizer], parameters)
-        like_adam = {id(group) for group in optimizer.param_groups if _is_like_adam(group)}
+        groups = dict(zip(map(id, held.groups), held.groups, strict=True))
+        like_adam = {key for key, group in groups.items() if _is_like_adam(group)}
         held = held.where(list(map(like_adam.__contains__, map(id, held.groups))))
         held = held.where(["Q" not in state for state in held.states])  # SOAP rotates v
         if not held.places:
