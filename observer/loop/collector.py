@@ -56,10 +56,11 @@ class Collector:
         if observed.engine() is not None:  # Its driver knows.
             return {None: ()}
         optimizers = observed.followed()
+        if len(optimizers) < 2 and not observed.target_modules:
+            return {None: observed.parameters()}
         held: dict[Owner, Sequence[nn.Parameter]] = {each: weights_of(each, held_by(each)) for each in optimizers}
         if len(optimizers) < 2:
-            beyond_targets = chain.from_iterable(held.values()) if observed.target_modules else ()
-            return {None: [*beyond_targets, *observed.parameters()]}
+            return {None: [*chain.from_iterable(held.values()), *observed.parameters()]}
         if self._has_stepped.issuperset(map(id, optimizers)) and not observed.is_searching:
             return held
         return held | {None: observed.parameters()}
@@ -126,7 +127,9 @@ class Collector:
 
     def use(self, optimizer: Optimizer) -> None:
         """An optimizer has had its step."""
-        self.used_parts = self.passes.parts_of(optimizer)
+        # Their graph must go when the user lets go of the loss, and not live on through the next step.
+        parts = self.passes.parts_of(optimizer)
+        self.used_parts = [Part(PassLoss(part.loss.value), part.found_gradient) for part in parts]
         self.passes.use(optimizer if len(self._observed.followed()) > 1 or self._observed.is_searching else None)
         self._has_stepped.add(id(optimizer))
         self._steps_with_drops = self._steps_with_drops + 1 if self._has_dropped else 0

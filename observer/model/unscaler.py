@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def _spread(few: Deferred[Reading], places: list[int], count: int) -> Reading:
 
 def mark_gradients(optimizer: Optimizer) -> Callable[[], bool]:
     """A function that tells whether an optimizer's gradients are still those of now, without holding them."""
-    for parameter in weights_of(optimizer, held_by(optimizer)):
+    for parameter in chain.from_iterable(weights_of(optimizer, group["params"]) for group in optimizer.param_groups):
         if parameter.grad is not None:
             return partial(_has_gradient, parameter, weakref.ref(parameter.grad), parameter.grad._version)
     return lambda: False

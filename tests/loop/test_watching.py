@@ -1,5 +1,7 @@
 """`Observer().watch()` beside the few calls that a loop may add, and in loops that it cannot follow."""
 
+import weakref
+
 import pytest
 import torch
 import wandb
@@ -130,3 +132,19 @@ def test_a_first_fused_step_that_overflows_gives_no_warning(each_path):
         scaler.scale(100 * model(torch.ones(2, 4)).sum()).backward()
         scaler.step(optimizer)
     assert load("record").scalar("skipped") == {0: 1}
+
+
+@pytest.mark.parametrize("way", ["watch", "step", "log_gradient_norm"])
+def test_a_steps_graph_goes_with_its_loss(way):
+    model, optimizer = trained()
+    with Observer(model, optimizer, directory="record", strict=True) as observer:
+        way != "watch" or observer.watch()
+        for _ in range(3):
+            loss = model()
+            loss.grad_fn.metadata["mark"] = mark = Memory()
+            mark = weakref.ref(mark)
+            loss.backward()
+            way == "watch" or getattr(observer, way)()
+            optimizer.step(), optimizer.zero_grad()
+            del loss
+            assert mark() is None
