@@ -1,7 +1,8 @@
 """Measures the host's time in a step, beside logging by hand and beside an earlier commit.
 
 The tensors are so small that all the time is the host's, which is what a small model pays on a GPU. Each way runs in a
-process of its own, and the ways take turns.
+process of its own, and the ways take turns. A shared machine's speed drifts from one process to the next, so a loop's
+times are scaled by those of the model's own work in the same steps.
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def observing(way: str, model: Any, optimizer: Any) -> Callable[[Any], object]:
 
 
 def in_loop(way: str, tensors: int, steps: int) -> Times:
-    """The seconds of each step outside the model's passes and the optimizer's arithmetic."""
+    """The time of a step outside the model's passes and the optimizer's arithmetic, over the `pace` of those."""
     import torch
     import wandb
 
@@ -94,7 +95,8 @@ def in_loop(way: str, tensors: int, steps: int) -> Times:
     torch.autograd.backward = backward  # These two come before the Observer's.
     optimizer.register_step_post_hook(stamp)
     observe = observing(way, model, optimizer)
-    for _ in range(steps + (3 if way == "plain" or way == "by hand" else WARM_UP)):
+    warm_up = 3 if way in ("plain", "by hand") else WARM_UP
+    for _ in range(warm_up + steps):
         optimizer.zero_grad()
         value = loss()
         stamp()
@@ -106,7 +108,9 @@ def in_loop(way: str, tensors: int, steps: int) -> Times:
         stamp()
     spans = np.reshape(stamps, (-1, 3, 2))[-steps:]
     seconds = np.diff(spans).sum((1, 2))
-    return {"mean": [seconds.mean()], "ordinary": [np.median(seconds)], "snapshot": seconds[::EVERY].tolist()}
+    pace = np.median(np.diff(spans[:, 0, 0]) - seconds[:-1])
+    figures = {"mean": [seconds.mean()], "ordinary": [np.median(seconds)], "snapshot": seconds[::EVERY].tolist()}
+    return {name: [value / pace for value in values] for name, values in figures.items()} | {"pace": [pace]}
 
 
 def of_call(way: str, tensors: int, calls: int) -> Times:
@@ -178,7 +182,10 @@ def measure(checkouts: dict[str, Path], rounds: int, loop: str, ways: tuple[str,
                     output = subprocess.check_output(command, cwd=folder, env=environment)
                 for figure, seconds in json.loads(output.splitlines()[-1]).items():
                     found.setdefault((name, way), {}).setdefault(figure, []).extend(seconds)
-    return {key: {figure: np.median(seconds) for figure, seconds in times.items()} for key, times in found.items()}
+    pace = np.median([pace for times in found.values() for pace in times.pop("pace", [1.0])])
+    return {
+        key: {figure: pace * np.median(seconds) for figure, seconds in times.items()} for key, times in found.items()
+    }
 
 
 def ms(seconds: float) -> str:
@@ -208,7 +215,7 @@ def large_table(measured: Callable[..., dict[Any, Any]]) -> None:
 
 
 def calls_table(measured: Callable[..., dict[Any, Any]]) -> None:
-    found, rows = measured("of_call", PASSES, 10_000, 3), []
+    found, rows = measured("of_call", PASSES, 10_000, 7), []
     for way in PASSES:
         now, alone, then = found["now", way]["mean"], found["now", way]["wandb"], found["then", way]["mean"]
         rows.append((f"{way}()", ms(now), ms(then), f"{now / alone:.2f}", f"twice: {verdict(now <= 2 * alone)}"))
